@@ -1,0 +1,8 @@
+"""Speculative decoding for JAX on GPUs."""
+
+from dflash_jax.drafters import Drafter
+from dflash_jax.engine import Completion, Engine
+from dflash_jax.sampling import SamplingParams
+from dflash_jax.tree import Tree
+
+__all__ = ["Completion", "Drafter", "Engine", "SamplingParams", "Tree"]

@@ -1,0 +1,94 @@
+"""A pool of KV pages, and the table that says which of them hold each sequence."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Float32, Int32
+
+from pallas_kernels import paged_attention
+
+PAGE_SIZE = 128
+
+
+class PageTable(struct.PyTreeNode):
+    """Position p of sequence b lies in page `pages[b, p // page_size]`. One table can serve several pools."""
+
+    pages: Int32[Array, "batch width"]
+    lengths: Int32[Array, " batch"]
+
+    @classmethod
+    def consecutive(cls, page_counts: Sequence[int], width: int | None = None) -> Self:
+        """Empty sequences that take the pool's first pages in turn."""
+        pages = np.zeros((len(page_counts), width or max(page_counts)), np.int32)
+        pages[np.arange(pages.shape[1]) < np.array(page_counts)[:, None]] = np.arange(sum(page_counts))
+        return cls(jnp.asarray(pages), jnp.asarray(np.zeros(len(page_counts), np.int32)))
+
+    def advance(self, counts: Int32[Array, " batch"]) -> Self:
+        return self.replace(lengths=self.lengths + counts)
+
+    def next_positions(self, rows: int) -> Int32[Array, "batch rows"]:
+        return self.lengths[:, None] + jnp.arange(rows)
+
+
+class KVCache(struct.PyTreeNode):
+    """Every layer's pages in one pair of arrays, so that a commit is one write."""
+
+    keys: Float[Array, "layers pages kv_heads page_size dim"]
+    values: Float[Array, "layers pages kv_heads page_size dim"]
+
+    @classmethod
+    def empty(
+        cls, *, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: DTypeLike, page_size: int = PAGE_SIZE
+    ) -> Self:
+        shape = layers, pages, kv_heads, page_size, head_dim
+        if layers * pages * kv_heads * page_size >= 2**31:
+            raise ValueError(f"a pool of shape {shape} has too many rows for 32-bit indices; use fewer pages")
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def attend(
+        self,
+        table: PageTable,
+        layer: int,
+        queries: Float[Array, "batch new heads dim"],
+        keys: Float[Array, "batch new kv_heads dim"] | None = None,
+        values: Float[Array, "batch new kv_heads dim"] | None = None,
+        **options: Any,
+    ) -> tuple[Float[Array, "batch new heads dim"], Float32[Array, "batch new heads"]]:
+        """`paged_attention` over this pool. It writes nothing."""
+        return paged_attention(
+            queries, keys, values, self.keys, self.values, table.pages, table.lengths, layer=layer, **options
+        )
+
+    def write(
+        self,
+        table: PageTable,
+        keys: Float[Array, "layers batch new kv_heads dim"],
+        values: Float[Array, "layers batch new kv_heads dim"],
+        counts: Int32[Array, " batch"],
+    ) -> Self:
+        """Puts each sequence's first `counts` rows after its committed tokens; `table.advance` then commits them.
+
+        The table must list pages for those positions. Rows past its width are dropped.
+        """
+        layers, pages, kv_heads, page_size, dim = self.keys.shape
+        new = keys.shape[2]
+        if not keys.shape == values.shape == (shape := (layers, len(table.lengths), new, kv_heads, dim)):
+            raise ValueError(f"keys and values must have shape {shape}, not {keys.shape} and {values.shape}")
+        column, slot = jnp.divmod(table.next_positions(new), page_size)
+        page = jnp.take_along_axis(table.pages, column, axis=1, mode="clip")
+        kept = (jnp.arange(new) < counts[:, None]) & (column < table.pages.shape[1]) & (page >= 0) & (page < pages)
+
+        # Flat rows, because XLA would transpose the whole pool to scatter along inner axes.
+        page = jnp.arange(layers)[:, None, None] * pages + page
+        rows = (page[..., None] * kv_heads + jnp.arange(kv_heads)) * page_size + slot[..., None]
+        rows = jnp.where(kept[..., None], rows, self.keys.size // dim)
+
+        def put(pool: Array, update: Array) -> Array:
+            return pool.reshape(-1, dim).at[rows].set(update, mode="drop").reshape(pool.shape)
+
+        return self.replace(keys=put(self.keys, keys), values=put(self.values, values))

@@ -1,0 +1,58 @@
+"""What a drafter sees, and what it must do."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int32
+
+from dflash_jax.attention import PageTable
+from dflash_jax.models import Target
+from dflash_jax.tree import Tree
+
+
+class History(struct.PyTreeNode):
+    """The text so far: `table.lengths` committed tokens, then the anchor, which the target has not yet run."""
+
+    tokens: Int32[Array, "batch max_context"]
+    table: PageTable
+    budgets: Int32[Array, " batch"]  # Tokens still wanted; 0 for an idle row.
+
+    @property
+    def anchor(self) -> Int32[Array, " batch"]:
+        return jnp.take_along_axis(self.tokens, self.table.lengths[:, None], axis=1, mode="clip")[:, 0]
+
+
+class Committed(struct.PyTreeNode):
+    """Rows that the target has just committed: each sequence's first `counts`, from position `table.lengths`."""
+
+    taps: Float[Array, "batch rows taps_times_hidden"]
+    next_tokens: Int32[Array, "batch rows"]
+    counts: Int32[Array, " batch"]
+    table: PageTable
+
+
+class Drafter(struct.PyTreeNode):
+    """The base of all drafters. By itself it proposes nothing, which is plain decoding.
+
+    A subclass is a frozen dataclass and a pytree, and its methods run under `jit`.
+    """
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target layers whose outputs `observe` receives."""
+        return ()
+
+    def check(self, target: Target) -> None:
+        """Raises if this drafter cannot serve `target`."""
+
+    def empty_cache(self, pages: int, page_size: int) -> Any:
+        """Storage laid out by the target's page table. Later requests reuse it uncleared."""
+        return None
+
+    def observe(self, cache: Any, committed: Committed) -> Any:
+        return cache
+
+    def propose(self, cache: Any, target: Target, history: History) -> Tree:
+        return Tree.chain(history.anchor, history.tokens[:, :0])

@@ -1,0 +1,117 @@
+"""DFlash: a few layers that fill in a whole block of masked tokens in one pass, from the target's states."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Float32, Int32
+
+from dflash_jax.attention import KVCache
+from dflash_jax.drafters.base import Committed, Drafter, History
+from dflash_jax.models import Target
+from dflash_jax.models.decoder import Decoder, Projection
+from dflash_jax.tree import Tree
+from pallas_kernels import rotate_qkv
+
+
+@dataclasses.dataclass(frozen=True)
+class DFlashConfig:
+    block_size: int
+    mask_token_id: int
+    taps: tuple[int, ...]
+    causal: tuple[bool, ...]  # Whether each layer's block rows look only backwards.
+    target_layers: int
+    target_hidden_size: int
+    vocab_size: int
+    shifted: bool = False  # Slot j predicts the token after it, rather than its own.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    def check(self, target: Target) -> None:
+        vocab_size, hidden_size = target.embedding.shape
+        sizes = {
+            "hidden size": (self.target_hidden_size, hidden_size),
+            "vocabulary size": (self.vocab_size, vocab_size),
+            "layer count": (self.target_layers, target.layer_count),
+        }
+        if wrong := [f"{name} {ours}, not {theirs}" for name, (ours, theirs) in sizes.items() if ours != theirs]:
+            raise ValueError(f"the drafter is for another model, one with {'; '.join(wrong)}")
+
+
+class DFlash(Drafter):
+    decoder: Decoder
+    fc: Projection
+    context_gain: Float[Array, " hidden"]
+    context_kv: Projection  # `context_projection(decoder)`, kept so that a round need not rebuild it.
+    config: DFlashConfig = struct.field(pytree_node=False)
+    # Each of these replaces the target's.
+    embedding: Float[Array, "vocab hidden"] | None = None
+    mask_embedding: Float[Array, " hidden"] | None = None
+    head: Float[Array, "draft_vocab hidden"] | None = None
+    head_token_ids: Int32[Array, " draft_vocab"] | None = None
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.config.taps
+
+    def check(self, target: Target) -> None:
+        self.config.check(target)
+        if self.context_gain.dtype != target.embedding.dtype:
+            raise ValueError(f"the drafter is {self.context_gain.dtype} but the target is {target.embedding.dtype}")
+
+    def empty_cache(self, pages: int, page_size: int) -> KVCache:
+        return self.decoder.empty_cache(pages, page_size)
+
+    def observe(self, cache: KVCache, committed: Committed) -> KVCache:
+        """Every layer's context keys and values come from one projection of the taps."""
+        decoder, config = self.decoder, self.decoder.config
+        batch, rows, _ = committed.taps.shape
+        context = decoder.project(decoder.project(committed.taps, self.fc), self.context_kv, gain=self.context_gain)
+        context = context.reshape(batch, rows, len(decoder.layers), config.kv_heads, 2, config.head_dim)
+        cos, sin = config.rope(committed.table.next_positions(rows))
+        rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
+        gains = jnp.array([layer.head_gains for layer in decoder.layers])
+        _, keys, values = jax.vmap(rotate, in_axes=2)(context, gains=gains)
+        return cache.write(committed.table, keys, values, committed.counts)
+
+    def block_logits(
+        self, cache: KVCache, target: Target, history: History
+    ) -> Float32[Array, "batch drafts draft_vocab"]:
+        """Scores for each position after the anchor."""
+        config, decoder, slot = self.config, self.decoder, jnp.arange(self.config.block_size)
+        # As in z-lab's loop, the last block shrinks to the budget, which changes what its slots see.
+        counts = jnp.where(history.budgets > 0, jnp.minimum(history.budgets + (not config.shifted), len(slot)), 0)
+        options = {"counts": counts, "implementation": decoder.config.implementation}
+
+        def attend(layer: int, *qkv: Array) -> Array:
+            window, causal = decoder.config.windows[layer], config.causal[layer]
+            return cache.attend(history.table, layer, *qkv, window=window, causal=causal, **options)[0]
+
+        embedding = target.embedding if self.embedding is None else self.embedding
+        mask = embedding[config.mask_token_id] if self.mask_embedding is None else self.mask_embedding
+        block = jnp.where(slot[:, None] == 0, embedding.at[history.anchor].get(mode="clip")[:, None], mask)
+        outputs, _ = decoder(block * config.embedding_scale, history.table.next_positions(len(slot)), attend)
+        logits = decoder.logits(outputs[-1], target.head if self.head is None else self.head) * config.logit_scale
+        if config.logit_cap:
+            logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
+        return logits if config.shifted else logits[:, 1:]
+
+    def propose(self, cache: KVCache, target: Target, history: History) -> Tree:
+        drafts = self.block_logits(cache, target, history).argmax(axis=-1).astype(jnp.int32)
+        return Tree.chain(history.anchor, drafts if self.head_token_ids is None else self.head_token_ids[drafts])
+
+
+def context_projection(decoder: Decoder) -> Projection:
+    """The key and value rows of every layer's QKV projection, as one matrix."""
+    config = decoder.config
+
+    def join(*layers: Array) -> Array:
+        rest = layers[0].shape[1:]
+        rows = [layer.reshape(config.kv_heads, -1, config.head_dim, *rest)[:, -2:] for layer in layers]
+        return jnp.stack(rows).reshape(-1, *rest)
+
+    return jax.tree.map(join, *(layer.qkv for layer in decoder.layers))

@@ -1,0 +1,73 @@
+"""Between text and token ids."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+type Conversation = Sequence[Mapping[str, Any]]
+
+
+class Tokenizer:
+    """Wraps a transformers tokenizer."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        vocabulary = tokenizer.get_vocab()
+        self.size: int = max(vocabulary.values()) + 1
+        self._longest_token: int = max(map(len, vocabulary))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """None if the folder has no tokenizer."""
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            return None
+        from transformers import AutoTokenizer  # Takes seconds.
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise ValueError(f"the tokenizer in {folder} could not be read: {error}") from error
+
+    def encode(self, text: str, max_context: int, *, add_special_tokens: bool = True) -> list[int]:
+        if not text:
+            raise ValueError("the prompt is empty")
+        if len(text) > max_context * self._longest_token:
+            raise ValueError(f"the prompt's {len(text)} characters cannot fit in max_context={max_context} tokens")
+        text.encode()  # Names a stray surrogate, which the tokenizer would report as a wrong type.
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_chat(self, conversation: Conversation, max_context: int, options: Mapping[str, Any]) -> list[int]:
+        from jinja2 import TemplateError
+
+        _check_conversation(conversation)
+        if not self._tokenizer.chat_template:
+            raise ValueError("the model has no chat template; use generate (on the command line, --raw)")
+        template = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        for name in options:
+            if name not in template and name != "continue_final_message":
+                raise ValueError(f"the model's chat template has no option {name!r}")
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        try:
+            text = self._tokenizer.apply_chat_template(list(conversation), tokenize=False, **options)
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refused the conversation: {error}") from error
+        return self.encode(text, max_context, add_special_tokens=False)
+
+    def decode_after(self, before: list[int], ids: list[int]) -> str:
+        """The text that `ids` add to `before`. Decoded alone, some tokenizers' first word loses its space."""
+        start, whole = (
+            self._tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for part in (before, before + ids)
+        )
+        return whole[len(os.path.commonprefix([start, whole])) :]
+
+
+def _check_conversation(conversation: Any) -> None:
+    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        raise ValueError(f"a conversation must be a non-empty list of messages, not {str(conversation)[:60]!r}")
+    for message in conversation:
+        if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
+            raise ValueError(f"a message must have a role and content, not {str(message)[:60]!r}")
+    if all(message.get("content") == "" for message in conversation):
+        raise ValueError("the prompt is empty")

@@ -1,0 +1,7 @@
+"""Targets, the layers that they share with drafters, and checkpoint files."""
+
+from dflash_jax.models.llama import Llama
+from dflash_jax.models.llama_files import load_target
+from dflash_jax.models.target import Pending, Target
+
+__all__ = ["Llama", "Pending", "Target", "load_target"]

@@ -1,0 +1,92 @@
+"""A Hugging Face checkpoint, on disk or on the hub: its JSON files and its tensors."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import safetensors
+from jax import Array
+from jax.typing import DTypeLike
+
+type Source = str | os.PathLike[str]
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "mask_embedding.pt"]
+
+
+def locate(source: Source, *, weights: bool = False) -> Path:
+    """The folder for a path or hub id. Weights are downloaded only when asked for, so a bad config fails early."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
+    import huggingface_hub  # Slow to import, and folders don't need it.
+
+    patterns = ["model*.safetensors"] if weights else _SMALL_FILES
+    try:
+        return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise FileNotFoundError(f"{source} is not a folder, and the hub did not provide it: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """The model's recommended settings. Its stop tokens come from `config.json` unless it names its own."""
+    path = folder / "generation_config.json"
+    fallback = {"eos_token_id": read_json(folder / "config.json").get("eos_token_id")}
+    return fallback | (read_json(path) if path.exists() else {})
+
+
+class Tensors:
+    """Hands out a checkpoint's tensors one at a time, on the device, and notices any that nobody took."""
+
+    def __init__(self, folder: Path, dtype: DTypeLike) -> None:
+        self._folder, self._dtype = folder, dtype
+        self._shards: dict[str, Any] = {}
+        names = ["model.safetensors"]
+        if not (folder / names[0]).exists() and (folder / _INDEX).exists():
+            weight_map = read_json(folder / _INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise ValueError(f"{folder / _INDEX} has no weight_map")
+            names = sorted({str(name) for name in weight_map.values()})
+        for name in names:
+            if not (folder / name).is_file():
+                raise FileNotFoundError(f"{folder / name} is missing; only safetensors weights are read")
+            try:
+                shard = safetensors.safe_open(folder / name, framework="numpy")
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{folder / name} is damaged: {error}") from error
+            self._shards |= dict.fromkeys(shard.keys(), shard)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def take(self, name: str, *shape: int, integer: bool = False) -> Array:
+        if name not in self._shards:
+            raise ValueError(f"{self._folder} has no tensor {name}")
+        shard = self._shards.pop(name)
+        header = shard.get_slice(name)
+        if header.get_dtype() not in (("I32", "I64") if integer else ("BF16", "F16", "F32")):
+            raise ValueError(f"{name} in {self._folder} is stored as {header.get_dtype()}, which is not supported")
+        if tuple(header.get_shape()) != shape:
+            raise ValueError(f"{name} in {self._folder} has shape {header.get_shape()}; config.json implies {[*shape]}")
+        return jax.device_put(shard.get_tensor(name).astype(jnp.int32 if integer else self._dtype, copy=False))
+
+    def finish(self, *, unused: tuple[str, ...] = ()) -> None:
+        """Refuses a checkpoint with tensors left over, but for those whose names end as in `unused`."""
+        if unknown := sorted(name for name in self._shards if not name.endswith(unused)):
+            raise ValueError(f"{self._folder} has {len(unknown)} unknown tensors, such as {', '.join(unknown[:3])}")

@@ -1,0 +1,89 @@
+"""A decoder from Hugging Face's config keys and tensor names."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from dflash_jax import checks
+from dflash_jax.models.checkpoint import Tensors
+from dflash_jax.models.decoder import Decoder, DecoderConfig, Layer, Projection
+from dflash_jax.models.rope import Rope
+from pallas_kernels import Implementation
+
+
+def size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
+    value = config.get(name)
+    return checks.integer(f"{name} in config.json", default if value is None else value, 1)
+
+
+def sliding_layers(config: Mapping[str, Any]) -> list[bool]:
+    layers = size(config, "num_hidden_layers")
+    if (kinds := config.get("layer_types")) is None:
+        slides = config.get("use_sliding_window") and config.get("sliding_window")
+        return [bool(slides) and layer >= config.get("max_window_layers", 28) for layer in range(layers)]
+    known = "full_attention", "sliding_attention"
+    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in known for kind in kinds):
+        raise ValueError(f"layer_types must give {' or '.join(known)} for each of {layers} layers, not {kinds}")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def read_decoder_config(config: Mapping[str, Any], implementation: Implementation) -> DecoderConfig:
+    if config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"hidden_act {config['hidden_act']!r} is not supported; only silu is")
+    if config.get("quantization_config"):
+        raise ValueError("quantized checkpoints (quantization_config) are not supported")
+    hidden_size, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+    kv_heads, head_dim = size(config, "num_key_value_heads", heads), size(config, "head_dim", hidden_size // heads)
+    if heads % kv_heads:
+        raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+    windowed = config.get("use_sliding_window", True)
+    return DecoderConfig(
+        hidden_size=hidden_size,
+        mlp_size=size(config, "intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        eps=checks.number("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0),
+        rope=Rope.from_config(config, head_dim),
+        windows=tuple(size(config, "sliding_window") if on and windowed else None for on in sliding_layers(config)),
+        implementation=implementation,
+    )
+
+
+def read_decoder(
+    tensors: Tensors, prefix: str, config: DecoderConfig, *, head_norms: bool, biased: tuple[str, ...]
+) -> Decoder:
+    """`biased` names the projections that have a bias, such as "q" or "down"."""
+    hidden, mlp, dim = config.hidden_size, config.mlp_size, config.head_dim
+    queries, keys = config.heads * dim, config.kv_heads * dim
+
+    def by_kv_head(parts: list[Array]) -> Array:
+        rest = parts[0].shape[1:]
+        return jnp.concatenate([part.reshape(config.kv_heads, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
+
+    def fuse(module: str, fan_in: int, join: Callable[..., Array] = jnp.concatenate, **fan_outs: int) -> Projection:
+        weight = join([tensors.take(f"{module}.{name}_proj.weight", n, fan_in) for name, n in fan_outs.items()])
+        biases = [tensors.take(f"{module}.{name}_proj.bias", n) for name, n in fan_outs.items() if name in biased]
+        return Projection(weight, join(biases) if biases else None)
+
+    def read_layer(name: str) -> Layer:
+        attention = f"{name}.self_attn"
+        gains = [tensors.take(f"{attention}.{side}_norm.weight", dim) for side in "qk" if head_norms]
+        return Layer(
+            attention_gain=tensors.take(f"{name}.input_layernorm.weight", hidden),
+            qkv=fuse(attention, hidden, by_kv_head, q=queries, k=keys, v=keys),
+            head_gains=jnp.stack(gains) if gains else None,
+            out=fuse(attention, queries, o=hidden),
+            mlp_gain=tensors.take(f"{name}.post_attention_layernorm.weight", hidden),
+            gate_up=fuse(f"{name}.mlp", hidden, gate=mlp, up=mlp),
+            down=fuse(f"{name}.mlp", mlp, down=hidden),
+        )
+
+    layers = tuple(read_layer(f"{prefix}layers.{index}") for index in range(len(config.windows)))
+    return Decoder(layers, tensors.take(f"{prefix}norm.weight", hidden), config)
+
+
+def attention_biases(config: Mapping[str, Any]) -> tuple[str, ...]:
+    return ("q", "k", "v", "o") if config.get("attention_bias") else ()

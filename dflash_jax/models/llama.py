@@ -1,0 +1,72 @@
+"""The Llama family (Llama, Qwen2, Qwen3) as a target."""
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Float32, Int32
+
+from dflash_jax.attention import KVCache, PageTable
+from dflash_jax.models.decoder import Decoder
+from dflash_jax.models.target import Pending
+
+
+class Llama(struct.PyTreeNode):
+    """Follows the `Target` protocol."""
+
+    embedding: Float[Array, "vocab hidden"]
+    decoder: Decoder
+    untied_head: Float[Array, "vocab hidden"] | None = None
+
+    @property
+    def head(self) -> Float[Array, "vocab hidden"]:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.decoder.layers)
+
+    @property
+    def max_context(self) -> int:
+        return self.decoder.config.rope.max_context
+
+    def empty_cache(self, pages: int, page_size: int) -> KVCache:
+        return self.decoder.empty_cache(pages, page_size)
+
+    def forward(
+        self,
+        cache: KVCache,
+        table: PageTable,
+        tokens: Int32[Array, "batch rows"],
+        counts: Int32[Array, " batch"],
+        *,
+        ancestors: Bool[Array, "batch rows rows"] | None = None,
+        taps: tuple[int, ...] = (),
+    ) -> Pending:
+        config = self.decoder.config
+        options = {"counts": counts, "ancestors": ancestors, "implementation": config.implementation}
+
+        def attend(layer: int, *qkv: Array) -> Array:
+            return cache.attend(table, layer, *qkv, window=config.windows[layer], **options)[0]
+
+        depths = jnp.arange(tokens.shape[1]) if ancestors is None else ancestors.sum(axis=-1, dtype=jnp.int32) - 1
+        embedded = self.embedding.at[tokens].get(mode="clip")
+        outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
+        tapped = jnp.concatenate([outputs[layer] for layer in taps], axis=-1) if taps else embedded[..., :0]
+        return Pending(outputs[-1], tapped, tuple(jnp.stack(rows) for rows in zip(*new_rows, strict=True)))
+
+    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float32[Array, "*rows vocab"]:
+        return self.decoder.logits(hidden, self.head)
+
+    def commit(
+        self,
+        cache: KVCache,
+        table: PageTable,
+        pending: Pending,
+        counts: Int32[Array, " batch"],
+        path: Int32[Array, "batch rows"] | None = None,
+    ) -> KVCache:
+        keys, values = (
+            rows if path is None else jnp.take_along_axis(rows, path[None, ..., None, None], axis=2, mode="clip")
+            for rows in pending.rows
+        )
+        return cache.write(table, keys, values, counts)

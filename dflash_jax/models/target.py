@@ -1,0 +1,62 @@
+"""What decoding needs of the model whose text it produces."""
+
+from typing import Any, Protocol
+
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float, Float32, Int32
+
+from dflash_jax.attention import PageTable
+
+
+class Pending(struct.PyTreeNode):
+    """What a forward pass computed for its rows. None of it is in the cache yet."""
+
+    hidden: Float[Array, "batch rows hidden"]  # Before the final norm.
+    taps: Float[Array, "batch rows taps_times_hidden"]
+    rows: Any  # Whatever the target's `commit` takes.
+
+
+class Target(Protocol):
+    """A pytree whose methods are pure. A forward pass only reads the cache, so nothing is ever rolled back."""
+
+    @property
+    def embedding(self) -> Float[Array, "vocab hidden"]: ...
+
+    @property
+    def head(self) -> Float[Array, "vocab hidden"]: ...
+
+    @property
+    def layer_count(self) -> int: ...
+
+    @property
+    def max_context(self) -> int: ...
+
+    def empty_cache(self, pages: int, page_size: int) -> Any: ...
+
+    def forward(
+        self,
+        cache: Any,
+        table: PageTable,
+        tokens: Int32[Array, "batch rows"],
+        counts: Int32[Array, " batch"],
+        *,
+        ancestors: Bool[Array, "batch rows rows"] | None = None,
+        taps: tuple[int, ...] = (),
+    ) -> Pending:
+        """Runs each sequence's first `counts` rows after its committed tokens: as a tree, or else in order.
+
+        Tap i is the residual stream that leaves layer i, with no norm applied even after the last layer.
+        """
+
+    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float32[Array, "*rows vocab"]: ...
+
+    def commit(
+        self,
+        cache: Any,
+        table: PageTable,
+        pending: Pending,
+        counts: Int32[Array, " batch"],
+        path: Int32[Array, "batch rows"] | None = None,
+    ) -> Any:
+        """The cache with the first `counts` rows of `path` (default: all rows, in order) appended."""

@@ -1,0 +1,46 @@
+"""A draft: tokens and their parents. A chain is a tree with one branch."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Int32
+
+
+class Tree(struct.PyTreeNode):
+    """Node 0 is the anchor, the last token emitted, and is its own parent. Every other node follows its parent."""
+
+    tokens: Int32[Array, "batch nodes"]
+    parents: Int32[Array, "#batch nodes"]
+
+    @classmethod
+    def chain(cls, anchor: Int32[Array, " batch"], drafts: Int32[Array, "batch drafts"]) -> Self:
+        tokens = jnp.concatenate([anchor[:, None], drafts], axis=1)
+        return cls(tokens, jnp.maximum(jnp.arange(tokens.shape[1]) - 1, 0)[None])
+
+    def ancestors(self) -> Bool[Array, "batch nodes nodes"]:
+        """`[b, node, other]` is true where `other` lies on the path from the anchor to `node`, both included."""
+        batch, nodes = self.tokens.shape
+        above, found = self.parents, jnp.eye(nodes, dtype=bool)[None]
+        for _ in range((nodes - 1).bit_length()):  # Each turn doubles the reach.
+            found |= jnp.take_along_axis(found, above[..., None], axis=1, mode="clip")
+            above = jnp.take_along_axis(above, above, axis=1, mode="clip")
+        return jnp.broadcast_to(found, (batch, nodes, nodes))
+
+    def depths(self) -> Int32[Array, "batch nodes"]:
+        return self.ancestors().sum(axis=-1, dtype=jnp.int32) - 1
+
+    def accepted_path(
+        self, accepted: Bool[Array, "batch nodes"]
+    ) -> tuple[Int32[Array, "batch nodes"], Int32[Array, " batch"]]:
+        """The nodes of the longest accepted path from the anchor, padded with 0, and their count.
+
+        The anchor always counts as accepted.
+        """
+        ancestors, depths, index = self.ancestors(), self.depths(), jnp.arange(self.tokens.shape[1])
+        reached = ~(ancestors & ~accepted[:, None] & (index > 0)).any(axis=-1)
+        last = jnp.where(reached, depths, -1).argmax(axis=-1)
+        on_path = jnp.take_along_axis(ancestors, last[:, None, None], axis=1, mode="clip")
+        path = jnp.where(on_path & (depths[:, None] == index[:, None]), index, 0).sum(axis=-1, dtype=jnp.int32)
+        return path, on_path.sum(axis=(1, 2), dtype=jnp.int32)

@@ -1,0 +1,82 @@
+"""The choice between kernel and reference, and the only import of Pallas's Triton backend."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+type Implementation = Literal["triton", "xla"] | None
+type Ref = Any
+
+# An H100's count. It only sizes grids, so kernels are correct on any card.
+MULTIPROCESSORS = 132
+# Triton's matrix product takes no shorter side.
+MIN_BLOCK = 16
+
+store = triton.store
+EARLY = True
+
+
+def on_gpu() -> bool:
+    """Whether the code being traced will run on a GPU."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    return (getattr(device, "platform", device) or jax.default_backend()) in ("gpu", "cuda")
+
+
+def uses_triton(implementation: Implementation) -> bool:
+    if implementation not in ("triton", "xla", None):
+        raise ValueError(f"implementation must be 'triton', 'xla' or None, not {implementation!r}")
+    return on_gpu() if implementation is None else implementation == "triton"
+
+
+def launch(
+    kernel: Callable[..., None], outputs: Any, *, name: str, grid: tuple[int, ...], warps: int, stages: int = 1
+) -> Callable[..., Any]:
+    """A kernel over whole arrays: compiled on a GPU, interpreted elsewhere."""
+    options = triton.CompilerParams(num_warps=warps, num_stages=stages)
+    return pl.pallas_call(kernel, outputs, grid=grid, name=name, compiler_params=options, interpret=not on_gpu())
+
+
+def block_size(size: int, limit: int) -> int:
+    """The least legal block that covers `size`, or `limit` if that is smaller."""
+    return min(max(pl.next_power_of_2(size), MIN_BLOCK), limit)
+
+
+def load(ref: Ref, mask: Array | None = None, other: float = 0) -> Array:
+    """Reads `ref`, with `other` where `mask` is false."""
+    return triton.load(ref, mask=mask, other=None if mask is None else jnp.asarray(other, ref.dtype))
+
+
+def precision(dtype: Any) -> lax.Precision | None:
+    """float32 is the exact mode, so it must not fall to TF32."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def dot(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
+    """A matrix product accumulated in float32."""
+    contract = ((1,), (int(transpose_b),)), ((), ())
+    return lax.dot_general(a, b, contract, precision(a.dtype), preferred_element_type=jnp.float32)
+
+
+def exp2(x: Array) -> Array:
+    """2**x in one instruction; the library's version spends three more on subnormal results."""
+    return _assembly("ex2.approx.ftz.f32 $0, $1;", "=f,f", x) if on_gpu() else jnp.exp2(x)
+
+
+def release_next_kernel(value: Array) -> Array:
+    """Lets the next kernel take its place on the chip now; it still waits for this one's results.
+
+    Returns the int32 `value`, which the caller must use, or the compiler drops the instruction.
+    """
+    if EARLY and on_gpu() and triton.get_gpu_info().compute_capability >= 90:
+        return _assembly("griddepcontrol.launch_dependents; mov.b32 $0, $1;", "=r,r", jnp.full(1, value)).sum()
+    return value
+
+
+def _assembly(code: str, constraints: str, x: Array) -> Array:
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return triton.elementwise_inline_asm(code, args=[x], constraints=constraints, pack=1, result_shape_dtypes=[like])[0]

@@ -1,0 +1,97 @@
+"""From a fused QKV projection to attention's inputs: per-head norms, RoPE and the split."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float, Float32
+
+from pallas_kernels import backend
+from pallas_kernels.backend import Implementation, Ref
+
+
+def rotate_qkv(
+    qkv: Float[Array, "*rows kv_heads group_plus_2 dim"],
+    cos: Float32[Array, "*rows half_dim"],
+    sin: Float32[Array, "*rows half_dim"],
+    *,
+    gains: Float[Array, "2 dim"] | None = None,
+    eps: float = 1e-6,
+    implementation: Implementation = None,
+) -> tuple[Float[Array, "*rows heads dim"], Float[Array, "*rows kv_heads dim"], Float[Array, "*rows kv_heads dim"]]:
+    """Queries, keys and values from a projection that holds each KV head's queries, then its key, then its value.
+
+    `gains` are those of the query and key RMS norms, if the model has them. Channel j turns with channel
+    j + dim / 2. The arithmetic is float32.
+    """
+    *rows, kv_heads, members, dim = qkv.shape
+    if not cos.shape == sin.shape == (*rows, dim // 2):
+        raise ValueError(f"cos and sin must have shape {(*rows, dim // 2)}, not {cos.shape} and {sin.shape}")
+    if gains is not None and gains.shape != (2, dim):
+        raise ValueError(f"gains must have shape {(2, dim)}, not {gains.shape}")
+    rotate = _triton if backend.uses_triton(implementation) else _reference
+    flat = qkv.reshape(-1, kv_heads, members, dim), cos.reshape(-1, dim // 2), sin.reshape(-1, dim // 2)
+    queries, keys, values = rotate(*flat, gains, eps)
+    return (
+        queries.reshape(*rows, kv_heads * (members - 2), dim),
+        keys.reshape(*rows, kv_heads, dim),
+        values.reshape(*rows, kv_heads, dim),
+    )
+
+
+def _turn(halves: list[Array], gains: list[Array] | None, cos: Array, sin: Array, eps: float, dim: int) -> list[Array]:
+    low, high = (half.astype(jnp.float32) for half in halves)
+    if gains is not None:
+        scale = lax.rsqrt((low * low + high * high).sum(axis=-1) / dim + eps)[..., None]
+        low, high = low * scale * gains[0].astype(jnp.float32), high * scale * gains[1].astype(jnp.float32)
+    return [half.astype(halves[0].dtype) for half in (low * cos - high * sin, high * cos + low * sin)]
+
+
+@jax.jit(static_argnames="eps")
+def _reference(qkv: Array, cos: Array, sin: Array, gains: Array | None, eps: float) -> tuple[Array, ...]:
+    group, dim = qkv.shape[2] - 2, qkv.shape[3]
+    by_member = None if gains is None else jnp.split(gains[jnp.array([0] * group + [1])], 2, axis=-1)
+    halves = _turn(jnp.split(qkv[:, :, :-1], 2, axis=-1), by_member, cos[:, None, None], sin[:, None, None], eps, dim)
+    turned = jnp.concatenate(halves, axis=-1)
+    return turned[:, :, :-1], turned[:, :, -1], qkv[:, :, -1]
+
+
+def _kernel(
+    qkv_ref: Ref, cos_ref: Ref, sin_ref: Ref, gains_ref: Ref, *output_refs: Ref, block_rows: int, eps: float
+) -> None:
+    """One head of a block of rows."""
+    queries_ref, keys_ref, values_ref = output_refs
+    size, _, members, dim = qkv_ref.shape
+    member, kv_head = pl.program_id(1), pl.program_id(2)
+    start = backend.release_next_kernel(pl.program_id(0)) * block_rows
+    block = pl.next_power_of_2(dim // 2)
+    rows, sides = pl.ds(start, block_rows), [pl.ds(0, block), pl.ds(dim // 2, block)]
+    has_channel = jnp.arange(block) < dim // 2
+    present = (start + jnp.arange(block_rows) < size)[:, None] & has_channel[None, :]
+    is_query = member < members - 2
+
+    halves = [backend.load(qkv_ref.at[rows, kv_head, member, side], present) for side in sides]
+    cos, sin = (backend.load(ref.at[rows, sides[0]], present) for ref in (cos_ref, sin_ref))
+    gains = None
+    if gains_ref is not None:
+        gains = [backend.load(gains_ref.at[jnp.where(is_query, 0, 1), side], has_channel)[None, :] for side in sides]
+    for side, plain, turned in zip(sides, halves, _turn(halves, gains, cos, sin, eps, dim), strict=True):
+        backend.store(queries_ref.at[rows, kv_head, member, side], turned, mask=present & is_query)
+        backend.store(keys_ref.at[rows, kv_head, side], turned, mask=present & (member == members - 2))
+        backend.store(values_ref.at[rows, kv_head, side], plain, mask=present & (member == members - 1))
+
+
+@jax.jit(static_argnames="eps")
+def _triton(qkv: Array, cos: Array, sin: Array, gains: Array | None, eps: float) -> tuple[Array, ...]:
+    size, kv_heads, members, dim = qkv.shape
+    block_rows = backend.block_size(size // 16, 64)
+    keys = jax.ShapeDtypeStruct((size, kv_heads, dim), qkv.dtype)
+    return backend.launch(
+        functools.partial(_kernel, block_rows=block_rows, eps=eps),
+        (jax.ShapeDtypeStruct((size, kv_heads, members - 2, dim), qkv.dtype), keys, keys),
+        name="rotate_qkv",
+        grid=(pl.cdiv(size, block_rows), members, kv_heads),
+        warps=4,
+    )(qkv, cos, sin, gains)
