@@ -18,13 +18,17 @@ MULTIPROCESSORS = 132
 MIN_BLOCK = 16
 
 store = triton.store
-EARLY = True
 
 
 def on_gpu() -> bool:
     """Whether the code being traced will run on a GPU."""
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
     return (getattr(device, "platform", device) or jax.default_backend()) in ("gpu", "cuda")
+
+
+def small_shared_memory() -> bool:
+    """Whether the card has less than the 227 KiB a block that the H100's tiles assume."""
+    return on_gpu() and not 90 <= triton.get_gpu_info().compute_capability < 110
 
 
 def uses_triton(implementation: Implementation) -> bool:
@@ -46,6 +50,12 @@ def block_size(size: int, limit: int) -> int:
     return min(max(pl.next_power_of_2(size), MIN_BLOCK), limit)
 
 
+def block(index: int | Array, size: int, total: int) -> tuple[Any, Array]:
+    """The slice for block `index` of an axis, and which of its elements exist."""
+    start = index * size
+    return pl.ds(start, size), start + jnp.arange(size) < total if total % size else jnp.ones(size, bool)
+
+
 def load(ref: Ref, mask: Array | None = None, other: float = 0) -> Array:
     """Reads `ref`, with `other` where `mask` is false."""
     return triton.load(ref, mask=mask, other=None if mask is None else jnp.asarray(other, ref.dtype))
@@ -63,20 +73,9 @@ def dot(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
 
 
 def exp2(x: Array) -> Array:
-    """2**x in one instruction; the library's version spends three more on subnormal results."""
-    return _assembly("ex2.approx.ftz.f32 $0, $1;", "=f,f", x) if on_gpu() else jnp.exp2(x)
-
-
-def release_next_kernel(value: Array) -> Array:
-    """Lets the next kernel take its place on the chip now; it still waits for this one's results.
-
-    Returns the int32 `value`, which the caller must use, or the compiler drops the instruction.
-    """
-    if EARLY and on_gpu() and triton.get_gpu_info().compute_capability >= 90:
-        return _assembly("griddepcontrol.launch_dependents; mov.b32 $0, $1;", "=r,r", jnp.full(1, value)).sum()
-    return value
-
-
-def _assembly(code: str, constraints: str, x: Array) -> Array:
+    """2**x for float32, in one instruction: the library's version spends more on subnormal results."""
+    if not on_gpu():
+        return jnp.exp2(x)
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return triton.elementwise_inline_asm(code, args=[x], constraints=constraints, pack=1, result_shape_dtypes=[like])[0]
+    code = "ex2.approx.ftz.f32 $0, $1;"
+    return triton.elementwise_inline_asm(code, args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[like])[0]

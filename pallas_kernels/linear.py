@@ -14,8 +14,8 @@ from jaxtyping import Float
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
 
-# Up to here a product only waits for its weights, and fewer launches win. Beyond it XLA's products do.
-_MAX_KERNEL_ROWS = 64
+# Up to here a product only waits for its weights, and one fused launch beats XLA's two or three.
+_KERNEL_ROWS = 16
 
 
 class _Operands(NamedTuple):
@@ -29,13 +29,10 @@ class _Operands(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    rows: int
     outputs: int
     inputs: int
     warps: int
     stages: int
-    swap: bool = False
-    norm: int = 0
 
 
 def rms_norm(x: Float[Array, "*rows size"], gain: Float[Array, " size"], eps: float) -> Float[Array, "*rows size"]:
@@ -58,7 +55,7 @@ def linear(
     """`rms_norm(inputs, gain) @ weight.T + bias`, then the gate, then `+ residual`, accumulated in float32.
 
     If `gated`, the result is silu(first half) * second half, so `size` is half of `fan_out`.
-    By default a GPU runs the kernel on up to 64 rows, and XLA on more.
+    By default the kernel takes up to 16 rows on a card like the one it was tuned on, and XLA takes the rest.
     """
     *rows, fan_in = inputs.shape
     size = len(weight) // (1 + gated)
@@ -70,7 +67,7 @@ def linear(
             raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
     if inputs.dtype != weight.dtype:
         raise ValueError(f"inputs are {inputs.dtype} but the weight is {weight.dtype}")
-    if implementation is None and math.prod(rows) > _MAX_KERNEL_ROWS:
+    if implementation is None and (math.prod(rows) > _KERNEL_ROWS or backend.small_shared_memory()):
         implementation = "xla"
     x = x._replace(inputs=inputs.reshape(-1, fan_in), residual=None if residual is None else residual.reshape(-1, size))
     apply = _triton if backend.uses_triton(implementation) else _reference
@@ -85,72 +82,73 @@ def _finish(parts: list[Array], residual: Array | None, dtype: DTypeLike) -> Arr
 @jax.jit(static_argnames=("eps", "gated", "dtype"))
 def _reference(x: _Operands, eps: float, gated: bool, dtype: DTypeLike) -> Array:
     inputs = x.inputs if x.gain is None else rms_norm(x.inputs, x.gain, eps)
-    product = jnp.einsum(
-        "ri,oi->ro", inputs, x.weight, precision=backend.precision(inputs.dtype), preferred_element_type=dtype
-    ).astype(jnp.float32)
+    multiply = functools.partial(jnp.einsum, precision=backend.precision(inputs.dtype), preferred_element_type=dtype)
+    if 1 < len(inputs) <= 2 * _KERNEL_ROWS and not backend.on_gpu():
+        # XLA's CPU product repacks its right operand, so make that the small one, and stop XLA from swapping back.
+        product = lax.optimization_barrier(multiply("oi,ir->or", x.weight, lax.optimization_barrier(inputs.T))).T
+    else:
+        product = multiply("ri,oi->ro", inputs, x.weight)
+    product = product.astype(jnp.float32)
     return _finish(jnp.split(product if x.bias is None else product + x.bias, 1 + gated, axis=1), x.residual, dtype)
 
 
 def _kernel(x: _Operands, output_ref: Ref, *, eps: float, gated: bool, tiles: _Tiles) -> None:
+    """One block of outputs for one block of rows."""
     (rows, fan_in), size = x.inputs.shape, output_ref.shape[1]
-    first_output = backend.release_next_kernel(pl.program_id(0)) * tiles.outputs
-    first_row = pl.program_id(1) * tiles.rows
-    row, has_row = pl.ds(first_row, tiles.rows), first_row + jnp.arange(tiles.rows) < rows
-    has_output = first_output + jnp.arange(tiles.outputs) < size
-    halves = [pl.ds(first_output + half * size, tiles.outputs) for half in range(1 + gated)]
+    output, has_output = backend.block(pl.program_id(0), tiles.outputs, size)
+    row, has_row = backend.block(pl.program_id(1), _KERNEL_ROWS, rows)
+    halves = [pl.ds(output.start + half * size, tiles.outputs) for half in range(1 + gated)]
     present = has_row[:, None] & has_output[None, :]
-    residual = None if x.residual is None else backend.load(x.residual.at[row, halves[0]], present)
+    residual = None if x.residual is None else backend.load(x.residual.at[row, output], present)
 
-    def accumulate(block: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-        parts, squares = sums
-        span = pl.ds(block * tiles.inputs, tiles.inputs)
-        has_input = block * tiles.inputs + jnp.arange(tiles.inputs) < fan_in
+    def accumulate(index: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        parts, gram = sums
+        span, has_input = backend.block(index, tiles.inputs, fan_in)
         inputs = backend.load(x.inputs.at[row, span], has_row[:, None] & has_input[None, :])
-        if x.gain is not None:
-            if tiles.norm == 0:
-                squares += jnp.square(inputs.astype(jnp.float32))
-            elif tiles.norm == 1:
-                squares += backend.dot(inputs, inputs, transpose_b=True)
-            if tiles.norm != 3:
-                inputs *= backend.load(x.gain.at[span], has_input).astype(inputs.dtype)[None, :]
         weights = [backend.load(x.weight.at[half, span], has_output[:, None] & has_input[None, :]) for half in halves]
-        if tiles.swap:
-            return [p + backend.dot(w, inputs, transpose_b=True) for p, w in zip(parts, weights, strict=True)], squares
-        return [p + backend.dot(inputs, w, transpose_b=True) for p, w in zip(parts, weights, strict=True)], squares
+        if x.gain is not None:
+            # The norm never touches the inputs, so they go straight from memory to the tensor cores:
+            # the gain scales the weights, and the sums of squares are the diagonal of a product.
+            gram += backend.dot(inputs, inputs, transpose_b=True)
+            gain = backend.load(x.gain.at[span], has_input).astype(inputs.dtype)
+            weights = [weight * gain[None, :] for weight in weights]
+        return [p + backend.dot(w, inputs, transpose_b=True) for p, w in zip(parts, weights, strict=True)], gram
 
-    shape = (tiles.outputs, tiles.rows) if tiles.swap else (tiles.rows, tiles.outputs)
-    zeros = [jnp.zeros(shape, jnp.float32) for _ in halves], jnp.zeros((tiles.rows, tiles.rows if tiles.norm else tiles.inputs), jnp.float32)
-    parts, squares = lax.fori_loop(0, pl.cdiv(fan_in, tiles.inputs), accumulate, zeros)
-    if tiles.swap:
-        parts = [p.T for p in parts]
+    parts = [jnp.zeros((tiles.outputs, _KERNEL_ROWS), jnp.float32) for _ in halves]
+    gram = jnp.zeros((_KERNEL_ROWS, _KERNEL_ROWS), jnp.float32)
+    parts, gram = lax.fori_loop(0, pl.cdiv(fan_in, tiles.inputs), accumulate, (parts, gram))
+    parts = [part.T for part in parts]
     if x.gain is not None:
-        if tiles.norm:
-            squares = jnp.where(jnp.arange(tiles.rows)[:, None] == jnp.arange(tiles.rows)[None, :], squares, 0.0)
-        # A row's norm is one factor, so it can wait until after the product.
-        parts = [part * lax.rsqrt(squares.sum(axis=1) / fan_in + eps)[:, None] for part in parts]
+        index = jnp.arange(_KERNEL_ROWS)
+        squares = jnp.where(index[:, None] == index[None, :], gram, 0.0).sum(axis=1)
+        parts = [part * lax.rsqrt(squares / fan_in + eps)[:, None] for part in parts]
     if x.bias is not None:
         biases = [backend.load(x.bias.at[half], has_output).astype(jnp.float32) for half in halves]
         parts = [part + bias[None, :] for part, bias in zip(parts, biases, strict=True)]
-    backend.store(output_ref.at[row, halves[0]], _finish(parts, residual, output_ref.dtype), mask=present)
+    backend.store(output_ref.at[row, output], _finish(parts, residual, output_ref.dtype), mask=present)
 
 
 def _choose_tiles(x: _Operands, gated: bool) -> _Tiles:
-    rows, size = len(x.inputs), len(x.weight) // (1 + gated)
-    if x.inputs.dtype == jnp.float32:
-        return _Tiles(rows=16, outputs=32, inputs=32, warps=4, stages=2)
-    outputs = 64 if size > 16384 else 32 if size >= 2048 else 16
-    return _Tiles(backend.block_size(rows, 32), outputs, 128 if gated or size > 16384 else 256, 4, 4)
+    fan_out, fan_in = x.weight.shape
+    if x.inputs.dtype == jnp.float32 or backend.small_shared_memory():
+        return _Tiles(outputs=32, inputs=32, warps=4, stages=2)
+    if x.weight.size < 2**22:  # Latency is the limit, so request as much of a row at once as fits.
+        return _Tiles(16, 64, 1, 10) if fan_in <= 1024 else _Tiles(16, 256, 1, 7)
+    if gated:
+        return _Tiles(32, 128, 2, 3)
+    if fan_out >= 128 * 2 * backend.MULTIPROCESSORS:
+        return _Tiles(128, 128, 4, 3)
+    return _Tiles(64, 256, 4, 3) if fan_out > 32 * backend.MULTIPROCESSORS else _Tiles(32, 256, 4, 6)
 
 
-@jax.jit(static_argnames=("eps", "gated", "dtype", "tiles"))
-def _triton(x: _Operands, eps: float, gated: bool, dtype: DTypeLike, tiles: _Tiles | None = None) -> Array:
-    rows, size = len(x.inputs), len(x.weight) // (1 + gated)
-    tiles = tiles or _choose_tiles(x, gated)
+@jax.jit(static_argnames=("eps", "gated", "dtype"))
+def _triton(x: _Operands, eps: float, gated: bool, dtype: DTypeLike) -> Array:
+    rows, size, tiles = len(x.inputs), len(x.weight) // (1 + gated), _choose_tiles(x, gated)
     return backend.launch(
         functools.partial(_kernel, eps=eps, gated=gated, tiles=tiles),
         jax.ShapeDtypeStruct((rows, size), dtype),
         name="linear",
-        grid=(pl.cdiv(size, tiles.outputs), pl.cdiv(rows, tiles.rows)),
+        grid=(pl.cdiv(size, tiles.outputs), pl.cdiv(rows, _KERNEL_ROWS)),
         warps=tiles.warps,
         stages=tiles.stages,
     )(x)

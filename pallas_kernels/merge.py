@@ -12,7 +12,7 @@ from jaxtyping import Float, Float32
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
 
-ELEMENTS = 4096
+_BLOCK_ELEMENTS = 512
 
 
 def merge_attention(
@@ -43,11 +43,8 @@ def _combine(outputs: Array, lses: Array, dtype: DTypeLike) -> tuple[Array, Arra
 
 
 def _kernel(outputs_ref: Ref, lses_ref: Ref, output_ref: Ref, lse_ref: Ref, *, block: tuple[int, int, int]) -> None:
-    starts = (0, backend.release_next_kernel(pl.program_id(0)) * block[1], 0)
-    part, row, channel = (pl.ds(start, size) for start, size in zip(starts, block, strict=True))
-    has_part, has_row, has_channel = (
-        start + jnp.arange(size) < end for start, size, end in zip(starts, block, outputs_ref.shape, strict=True)
-    )
+    indices: tuple[int | Array, ...] = 0, pl.program_id(0), 0
+    (part, has_part), (row, has_row), (channel, has_channel) = map(backend.block, indices, block, outputs_ref.shape)
     present = has_part[:, None] & has_row[None, :]
     outputs = backend.load(outputs_ref.at[part, row, channel], present[:, :, None] & has_channel[None, None, :])
     output, lse = _combine(outputs, backend.load(lses_ref.at[part, row], present, -jnp.inf), output_ref.dtype)
@@ -59,12 +56,12 @@ def _kernel(outputs_ref: Ref, lses_ref: Ref, output_ref: Ref, lse_ref: Ref, *, b
 def _triton(outputs: Array, lses: Array, dtype: DTypeLike) -> tuple[Array, Array]:
     parts, rows, dim = len(lses), lses.size // len(lses), outputs.shape[-1]
     block_parts, block_dim = pl.next_power_of_2(parts), pl.next_power_of_2(dim)
-    block_rows = max(ELEMENTS // (block_parts * block_dim), 1)
+    block_rows = max(_BLOCK_ELEMENTS // (block_parts * block_dim), 1)
     output, lse = backend.launch(
         functools.partial(_kernel, block=(block_parts, block_rows, block_dim)),
         (jax.ShapeDtypeStruct((rows, dim), dtype), jax.ShapeDtypeStruct((rows,), jnp.float32)),
         name="merge_attention",
         grid=(pl.cdiv(rows, block_rows),),
-        warps=min(block_rows, 4),
+        warps=1,
     )(outputs.reshape(parts, rows, dim), lses.reshape(parts, rows))
     return output.reshape(outputs.shape[1:]), lse.reshape(lses.shape[1:])

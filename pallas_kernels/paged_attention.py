@@ -205,7 +205,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
     _, new, heads, dim = x.queries.shape
     _, _, kv_heads, page_size, _ = x.key_pages.shape
     group = heads // kv_heads
-    kv_head, sequence = backend.release_next_kernel(pl.program_id(0)), pl.program_id(2)
+    kv_head, sequence = pl.program_id(0), pl.program_id(2)
     # Late rows of a causal chunk have the most keys, so they start first.
     order = pl.num_programs(1) - 1 - pl.program_id(1)
     first_row, split = lax.div(order, tiles.splits) * tiles.rows, lax.rem(order, tiles.splits)
@@ -214,27 +214,32 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
     rows = first_row + jnp.arange(tiles.rows)
     token, head = lax.div(rows, group), kv_head * group + lax.rem(rows, group)
     first_token, in_array = lax.div(first_row, group), token < new
-    queries = backend.load(x.queries.at[sequence, token, head, :], in_array[:, None])
+    channel = jnp.arange(dim)[None, :]
+    own_rows = sequence, token[:, None], head[:, None], channel
+    queries = backend.load(x.queries.at[own_rows], in_array[:, None])
     depth = token if x.depths is None else backend.load(x.depths.at[sequence, token], in_array)
     layer, count = x.layer[0], x.counts[sequence]
-    length = jnp.where(first_token < count, x.lengths[sequence], 0)
+    length = x.lengths[sequence] * (first_token < count)
 
-    def locate(block: Array) -> tuple[Array, Any]:
-        """The pages and slots of a block of keys."""
-        if page_size % tiles.keys == 0:
-            position, slot = block * tiles.keys, pl.ds(lax.rem(block, page_size // tiles.keys) * tiles.keys, tiles.keys)
-        else:
-            position = block * tiles.keys + jnp.arange(tiles.keys)
-            slot = lax.rem(position, page_size)
-        return x.page_table[sequence, jnp.minimum(lax.div(position, page_size), x.page_table.shape[1] - 1)], slot
+    one_page = page_size % tiles.keys == 0
+
+    def find_page(block: Array) -> Array:
+        """The page of a block, or of each of its keys if it spans several."""
+        position = block * tiles.keys + (0 if one_page else jnp.arange(tiles.keys)[:, None])
+        return x.page_table[sequence, jnp.minimum(lax.div(position, page_size), x.page_table.shape[1] - 1)]
 
     def absorb_pages(block: Array, carry: tuple[_Softmax, Array], masked: bool) -> tuple[_Softmax, Array]:
         # The page is looked up a turn early: a load that waits for another halves Triton's pipeline.
-        (softmax, page), (_, slot), (next_page, _) = carry, locate(block), locate(block + 1)
+        (softmax, page), next_page = carry, find_page(block + 1)
         position = block * tiles.keys + jnp.arange(tiles.keys)
         present = position < length
+        slot = (
+            lax.rem(block * tiles.keys, page_size) + jnp.arange(tiles.keys)
+            if one_page
+            else lax.rem(position, page_size)
+        )
         keys, values = (
-            backend.load(pool.at[layer, page, kv_head, slot, :], present[:, None] if masked else None)
+            backend.load(pool.at[layer, page, kv_head, slot[:, None], channel], present[:, None] if masked else None)
             for pool in (x.key_pages, x.value_pages)
         )
         visible = _within_window(present[None, :], length + depth[:, None] - position[None, :], rule)
@@ -251,7 +256,9 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
         )
         visible = present[None, :]
         if x.ancestors is not None:
-            visible = backend.load(x.ancestors.at[sequence, token, span], in_array[:, None] & visible)
+            visible = backend.load(
+                x.ancestors.at[sequence, token[:, None], index[None, :]], in_array[:, None] & visible
+            )
         elif rule.causal:
             visible &= index[None, :] <= token[:, None]
         key_depth = index if x.depths is None else backend.load(x.depths.at[sequence, span], present)
@@ -273,10 +280,10 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
     # The new keys count as one more block when the blocks are dealt out.
     first, last = lax.div(_first_visible(length, rule), tiles.keys), pl.cdiv(length, tiles.keys)
     start, end = (jnp.minimum(first + lax.div((last - first + 1) * s, tiles.splits), last) for s in (split, split + 1))
-    softmax, _ = sweep(absorb_pages, (softmax, locate(start)[0]), start, lax.div(length, tiles.keys), end)
+    softmax, _ = sweep(absorb_pages, (softmax, find_page(start)), start, lax.div(length, tiles.keys), end)
 
     if x.keys is not None:
-        seen_by_all = seen_by_any = jnp.where((first_token < count) & (split == tiles.splits - 1), count, 0)
+        seen_by_all = seen_by_any = count * ((first_token < count) & (split == tiles.splits - 1))
         if rule.causal:
             seen_by_all = jnp.minimum(seen_by_all, first_token + 1)
             seen_by_any = jnp.minimum(seen_by_any, lax.div(first_row + tiles.rows - 1, group) + 1)
@@ -286,32 +293,36 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
     empty = (token >= count) | (softmax.total == 0)
     output = jnp.where(empty[:, None], 0.0, softmax.weighted * (1 / softmax.total)[:, None])
     lse = jnp.where(empty, -jnp.inf, softmax.top * math.log(2) + jnp.log(softmax.total))
-    backend.store(output_ref.at[split, sequence, token, head, :], output.astype(output_ref.dtype), mask=in_array[:, None])
+    backend.store(output_ref.at[split, *own_rows], output.astype(output_ref.dtype), mask=in_array[:, None])
     backend.store(lse_ref.at[split, sequence, token, head], lse, mask=in_array)
 
 
 def _choose_tiles(x: _Operands) -> _Tiles:
     batch, new, heads, dim = x.queries.shape
     _, _, kv_heads, page_size, _ = x.key_pages.shape
-    packed_rows = new * heads // kv_heads
+    packed_rows, is_prefill = new * heads // kv_heads, new > 64
+    rows_per_multiprocessor = batch * new * heads // backend.MULTIPROCESSORS
     if x.queries.dtype == jnp.float32:
-        tiles = _Tiles(rows=16, keys=32, splits=1, warps=4, stages=1, peel=new > 64)
-    elif packed_rows * kv_heads * batch >= 64 * backend.MULTIPROCESSORS and new > 64:
-        tiles = _Tiles(rows=128, keys=128 if dim <= 128 else 32, splits=1, warps=8, stages=3, peel=True)
+        rows, keys, warps, stages = 16, 32, 4, 1
+    elif dim > 128 or backend.small_shared_memory():
+        rows, keys, warps, stages = backend.block_size(packed_rows, 64), 32, 4, 2 if dim > 128 else 3
+    elif is_prefill and rows_per_multiprocessor >= 100:
+        rows, keys, warps, stages = 256 if rows_per_multiprocessor >= 200 else 128, 64, 8, 3
     else:
-        tiles = _Tiles(backend.block_size(packed_rows, 64), 64 if dim <= 128 else 32, 1, 4, 3, False)
-    programs = batch * kv_heads * pl.cdiv(packed_rows, tiles.rows)
-    blocks = pl.cdiv(x.page_table.shape[1] * page_size, tiles.keys) + 1
-    return tiles._replace(splits=max(min(backend.MULTIPROCESSORS // programs, blocks, 16), 1))
+        rows, keys, warps, stages = backend.block_size(packed_rows, 64), 64, 4, 3
+    # Split the keys until the chip is full, but no further than the table has blocks or the merge is cheap.
+    programs = batch * kv_heads * pl.cdiv(packed_rows, rows)
+    splits = min(backend.MULTIPROCESSORS // programs, pl.cdiv(x.page_table.shape[1] * page_size, keys) + 1, 16)
+    return _Tiles(rows, keys, max(splits, 1), warps, stages, peel=is_prefill)
 
 
-@jax.jit(static_argnames=("rule", "dtype", "tiles"))
-def _triton(x: _Operands, rule: _Rule, dtype: DTypeLike, tiles: _Tiles | None = None) -> tuple[Array, Array]:
+@jax.jit(static_argnames=("rule", "dtype"))
+def _triton(x: _Operands, rule: _Rule, dtype: DTypeLike) -> tuple[Array, Array]:
     batch, new, heads, dim = x.queries.shape
     kv_heads = x.key_pages.shape[2]
     if dim not in (16, 32, 64, 128, 256):
         raise ValueError(f"the kernel takes head sizes 16, 32, 64, 128 and 256, not {dim}; use implementation='xla'")
-    tiles = tiles or _choose_tiles(x)
+    tiles = _choose_tiles(x)
     outputs, lses = backend.launch(
         functools.partial(_kernel, rule=rule, tiles=tiles),
         (

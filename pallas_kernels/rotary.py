@@ -65,18 +65,18 @@ def _kernel(
     queries_ref, keys_ref, values_ref = output_refs
     size, _, members, dim = qkv_ref.shape
     member, kv_head = pl.program_id(1), pl.program_id(2)
-    start = backend.release_next_kernel(pl.program_id(0)) * block_rows
-    block = pl.next_power_of_2(dim // 2)
-    rows, sides = pl.ds(start, block_rows), [pl.ds(0, block), pl.ds(dim // 2, block)]
-    has_channel = jnp.arange(block) < dim // 2
-    present = (start + jnp.arange(block_rows) < size)[:, None] & has_channel[None, :]
+    rows, has_row = backend.block(pl.program_id(0), block_rows, size)
+    low, has_channel = backend.block(0, pl.next_power_of_2(dim // 2), dim // 2)
+    sides, present = [low, pl.ds(dim // 2, low.size)], has_row[:, None] & has_channel[None, :]
     is_query = member < members - 2
 
     halves = [backend.load(qkv_ref.at[rows, kv_head, member, side], present) for side in sides]
-    cos, sin = (backend.load(ref.at[rows, sides[0]], present) for ref in (cos_ref, sin_ref))
+    cos, sin = (backend.load(ref.at[rows, low], present) for ref in (cos_ref, sin_ref))
     gains = None
     if gains_ref is not None:
-        gains = [backend.load(gains_ref.at[jnp.where(is_query, 0, 1), side], has_channel)[None, :] for side in sides]
+        gains = [
+            backend.load(gains_ref.at[(~is_query).astype(jnp.int32), side], has_channel)[None, :] for side in sides
+        ]
     for side, plain, turned in zip(sides, halves, _turn(halves, gains, cos, sin, eps, dim), strict=True):
         backend.store(queries_ref.at[rows, kv_head, member, side], turned, mask=present & is_query)
         backend.store(keys_ref.at[rows, kv_head, side], turned, mask=present & (member == members - 2))

@@ -7,7 +7,7 @@ from dflash_jax import checks
 from dflash_jax.decoding.state import DecodeState
 from dflash_jax.drafters import Committed, Drafter, History
 from dflash_jax.models import Pending, Target
-from dflash_jax.sampling import AcceptRule, Verdict, accept_equal, judge
+from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal, judge
 from dflash_jax.tree import Tree
 
 
@@ -22,6 +22,8 @@ def prefill(target: Target, drafter: Drafter, state: DecodeState, chunk: int) ->
     anchor = Tree(_pick(tokens, last), jnp.zeros_like(last))
     logits = target.logits(_pick(pending.hidden, last[..., None]))
     verdict = judge(logits, anchor, state.prompt_lengths - 1, budgets, state.settings)
+    # This also puts the write after every read of the pool. Otherwise XLA copies the pool to be safe.
+    counts = jnp.where(verdict.status == Status.ERROR, 0, counts)
     return _commit(target, drafter, state, pending, verdict, counts, path=None), verdict
 
 
@@ -31,7 +33,9 @@ def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | N
     tree = drafter.propose(state.drafter_cache, target, history)
     batch, offered = len(state.tokens), tree.tokens.shape[-1]
     if tree.tokens.shape != (batch, offered) or tree.parents.shape not in ((batch, offered), (1, offered)):
-        raise ValueError(f"the drafter gave tokens {tree.tokens.shape} and parents {tree.parents.shape} for {batch} rows")
+        raise ValueError(
+            f"the drafter gave tokens {tree.tokens.shape} and parents {tree.parents.shape} for {batch} rows"
+        )
     nodes = offered if nodes is None else checks.integer("tree, a node count for this drafter,", nodes, 1, offered)
 
     # Whatever the drafter returned becomes a well-formed tree, so that its bugs cannot reach the text.

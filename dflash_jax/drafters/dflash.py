@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from dflash_jax.attention import KVCache
 from dflash_jax.drafters.base import Committed, Drafter, History
 from dflash_jax.models import Target
 from dflash_jax.models.decoder import Decoder, Projection
+from dflash_jax.sampling import best_token
 from dflash_jax.tree import Tree
 from pallas_kernels import rotate_qkv
 
@@ -85,7 +87,7 @@ class DFlash(Drafter):
         config, decoder, slot = self.config, self.decoder, jnp.arange(self.config.block_size)
         # As in z-lab's loop, the last block shrinks to the budget, which changes what its slots see.
         counts = jnp.where(history.budgets > 0, jnp.minimum(history.budgets + (not config.shifted), len(slot)), 0)
-        options = {"counts": counts, "implementation": decoder.config.implementation}
+        options: dict[str, Any] = {"counts": counts, "implementation": decoder.config.implementation}
 
         def attend(layer: int, *qkv: Array) -> Array:
             window, causal = decoder.config.windows[layer], config.causal[layer]
@@ -101,7 +103,7 @@ class DFlash(Drafter):
         return logits if config.shifted else logits[:, 1:]
 
     def propose(self, cache: KVCache, target: Target, history: History) -> Tree:
-        drafts = self.block_logits(cache, target, history).argmax(axis=-1).astype(jnp.int32)
+        drafts, _ = best_token(self.block_logits(cache, target, history))
         return Tree.chain(history.anchor, drafts if self.head_token_ids is None else self.head_token_ids[drafts])
 
 

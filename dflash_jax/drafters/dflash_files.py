@@ -120,6 +120,6 @@ def _read_mask_embedding(path: Path, drafter: DFlash) -> Array:
     except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     row, like = saved.get("embedding") if isinstance(saved, dict) else saved, drafter.context_gain
-    if not torch.is_tensor(row) or row.numel() != like.size:
+    if row is None or not torch.is_tensor(row) or row.numel() != like.size:
         raise ValueError(f"{path} must hold an embedding of {like.size} values")
     return jnp.asarray(row.detach().float().numpy().reshape(-1), like.dtype)

@@ -13,6 +13,7 @@ from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding.state import check_prompt
 from dflash_jax.drafters import Drafter, NGram, load_drafter
 from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.programs import Programs
 from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner
 from dflash_jax.engine.stream import Stream
@@ -84,7 +85,8 @@ class Engine:
             eos_token_ids=[] if eos is None else eos if isinstance(eos, list) else [eos],
             real_tokens=tokenizer.size if tokenizer else None,
         )
-        self._runner = Runner(target, drafter, self.limits, None if tree == "auto" else tree, accept_rule, make_settings)
+        programs = Programs(target, drafter, None if tree == "auto" else tree, accept_rule)
+        self._runner = Runner(programs, self.limits, make_settings)
 
     @classmethod
     def from_pretrained(
@@ -113,7 +115,10 @@ class Engine:
         elif isinstance(drafter, str | os.PathLike):
             drafter = load_drafter(drafter, target, implementation=implementation)
         folder = locate(model)
-        files: dict[str, Any] = {"tokenizer": Tokenizer.load(folder), "generation_config": read_generation_config(folder)}
+        files: dict[str, Any] = {
+            "tokenizer": Tokenizer.load(folder),
+            "generation_config": read_generation_config(folder),
+        }
         return cls(target, drafter, **files | options)
 
     def generate(self, prompts: Sequence[Prompt], params: Params = None) -> list[Completion]:
@@ -141,7 +146,9 @@ class Engine:
 
     def warmup(self, batch: int = 1, prompt_length: int | None = None) -> None:
         """Compiles all that a call with `batch` prompts of up to `prompt_length` tokens (default: any) needs."""
-        longest = self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
+        longest = (
+            self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
+        )
         with self._runner.lock:
             self._runner.warmup(checks.integer("batch", batch, 1), min(longest, self.limits.prefill_chunk))
 

@@ -60,7 +60,7 @@ class Tokenizer:
             self._tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for part in (before, before + ids)
         )
-        return whole[len(os.path.commonprefix([start, whole])) :]
+        return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (characters are meant)
 
 
 def _check_conversation(conversation: Any) -> None:

@@ -28,7 +28,9 @@ def locate(source: Source, *, weights: bool = False) -> Path:
 
     patterns = ["model*.safetensors"] if weights else _SMALL_FILES
     try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, ignore_patterns="*/*")
+        )
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise FileNotFoundError(f"{source} is not a folder, and the hub did not provide it: {reason}") from error

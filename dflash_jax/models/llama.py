@@ -1,5 +1,7 @@
 """The Llama family (Llama, Qwen2, Qwen3) as a target."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -43,7 +45,7 @@ class Llama(struct.PyTreeNode):
         taps: tuple[int, ...] = (),
     ) -> Pending:
         config = self.decoder.config
-        options = {"counts": counts, "ancestors": ancestors, "implementation": config.implementation}
+        options: dict[str, Any] = {"counts": counts, "ancestors": ancestors, "implementation": config.implementation}
 
         def attend(layer: int, *qkv: Array) -> Array:
             return cache.attend(table, layer, *qkv, window=config.windows[layer], **options)[0]

@@ -1,6 +1,6 @@
 """Choosing tokens and checking drafts against them."""
 
-from dflash_jax.sampling.draw import draw, gumbel_noise
+from dflash_jax.sampling.draw import best_token, draw, gumbel_noise
 from dflash_jax.sampling.params import SamplingParams
 from dflash_jax.sampling.settings import Settings
 from dflash_jax.sampling.verdict import AcceptRule, Status, Verdict, accept_equal, judge
@@ -12,6 +12,7 @@ __all__ = [
     "Status",
     "Verdict",
     "accept_equal",
+    "best_token",
     "draw",
     "gumbel_noise",
     "judge",

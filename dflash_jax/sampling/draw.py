@@ -38,6 +38,12 @@ def draw(
     # Scaling the noise rather than the logits makes temperature 0 greedy with no special case.
     noise = settings.temperature[:, None, None] * gumbel_noise(settings.seed, positions, vocab_size)
     scores = jnp.where(jnp.arange(vocab_size) < settings.real_tokens, logits.astype(jnp.float32) + noise, -jnp.inf)
-    tokens = scores.argmax(axis=-1).astype(jnp.int32)  # A NaN wins, and is caught below.
-    best = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
-    return tokens, jnp.isfinite(best)
+    return best_token(scores)
+
+
+def best_token(scores: Float32[Array, "*rows vocab"]) -> tuple[Int32[Array, "*rows"], Bool[Array, "*rows"]]:
+    """Each row's argmax, and whether that score is finite. On a CPU, two plain reductions beat `argmax` severalfold."""
+    # A NaN must spoil the row, whatever the backend's maximum does with one.
+    top = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(axis=-1)
+    ids = jnp.arange(scores.shape[-1], dtype=jnp.float32)
+    return jnp.where(scores < top[..., None], ids[-1], ids).min(axis=-1).astype(jnp.int32), jnp.isfinite(top)

@@ -1,0 +1,1 @@
+"""Times dflash-jax beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,68 @@
+"""Times dflash-jax beside its peers, each in a process of its own, and prints one table."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks import workloads as w
+
+GPU_SUITES = ["attention", "rounds", "startup", "real"]
+
+
+def run_worker(python, module, env=None, **arguments):
+    command = [python, "-m", f"benchmarks.{module}", json.dumps(arguments)]
+    env = os.environ | {"FLASHINFER_USE_CUDA_NORM": "1"} | (env or {})
+    output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return dict(json.loads(line) for line in output.splitlines() if line.startswith('["'))
+
+
+def run_suite(suite, args):
+    """Our figures and the peer's, each by label."""
+    files = {"model": args.model, "prompts": args.prompts}
+    if suite == "startup":
+        ours = {}
+        with tempfile.TemporaryDirectory() as folder:
+            env = {"JAX_COMPILATION_CACHE_DIR": folder, "CUDA_CACHE_PATH": f"{folder}/cuda"}
+            for cache in ("cold", "warm"):
+                ours |= run_worker(sys.executable, suite, env, model=args.model, cache=cache, launched=time.time())
+        return ours, {}
+    if suite == "real":
+        return run_worker(sys.executable, suite, drafter=args.drafter, count=100, tokens=256, **files), {}
+    if suite == "cpu":
+        sizes = {"count": w.CPU_PROMPTS, "tokens": w.CPU_TOKENS}
+        ours = run_worker(sys.executable, "real", {"JAX_PLATFORMS": "cpu"}, drafter=args.drafter, **sizes, **files)
+        return ours, run_worker(args.peer_python, "peers.cpu", **files)
+    return run_worker(sys.executable, suite), run_worker(args.peer_python, f"peers.{suite}")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"cpu, or any of {', '.join(GPU_SUITES)} (default: those)")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for real and cpu")
+    parser.add_argument("--drafter", help="a DFlash drafter for the model")
+    parser.add_argument("--prompts", help='JSON Lines with a "prompt" on each line')
+    parser.add_argument(
+        "--peer-python", default=sys.executable, help="a Python with torch, FlashInfer and transformers"
+    )
+    args = parser.parse_args()
+    has_files = args.drafter and args.prompts
+    suites = args.suites or [suite for suite in GPU_SUITES if has_files or suite != "real"]
+    if unknown := set(suites) - {*GPU_SUITES, "cpu"}:
+        parser.error(f"unknown suite: {', '.join(unknown)}")
+    if {"real", "cpu"} & set(suites) and not has_files:
+        parser.error("real and cpu need --drafter and --prompts")
+
+    print(f"{'':56}{'ours':>10}{'peer':>10}{'ours/peer':>11}")
+    for suite in suites:
+        ours, peer = run_suite(suite, args)
+        for label, value in ours.items():
+            beside = f"{peer[label]:10.2f}{value / peer[label]:11.2f}" if label in peer else ""
+            print(f"{label:56}{value:10.2f}{beside}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

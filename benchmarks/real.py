@@ -1,0 +1,30 @@
+"""A real model and drafter on real prompts, greedy, one at a time through `Engine.generate`."""
+
+import time
+from pathlib import Path
+
+import dflash_jax as dj
+from benchmarks import workloads as w
+from dflash_jax.engine.prompts import read_prompts
+
+
+def measure(model, drafter, prompts, count, tokens):
+    texts = list(read_prompts(Path(prompts)).values())[:count]
+    params = dj.SamplingParams(temperature=0, max_new_tokens=tokens)
+    for name, choice in {"plain": None, "n-gram": "ngram", "DFlash": drafter}.items():
+        engine = dj.Engine.from_pretrained(model, drafter=choice, tree=None, max_batch=1)
+        encoded = [engine.encode([{"role": "user", "content": text}]) for text in texts]
+        engine.warmup(prompt_length=max(map(len, encoded)))
+        engine.generate(encoded[:1], params)
+        started = time.perf_counter()
+        outs = [engine.generate([ids], params)[0] for ids in encoded]
+        whole, decoding = time.perf_counter() - started, sum(out.decode_seconds for out in outs)
+        rounds = [length for out in outs for length in out.accept_lengths]
+        w.report(f"{name}, round (ms)", decoding / len(rounds) * 1e3)
+        w.report(f"{name}, tokens a round", sum(rounds) / len(rounds))
+        w.report(f"{name}, decode (tokens/s)", sum(rounds) / decoding)
+        w.report(f"{name}, whole calls (tokens/s)", sum(len(out.token_ids) for out in outs) / whole)
+
+
+if __name__ == "__main__":
+    w.work(measure)
