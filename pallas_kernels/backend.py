@@ -37,6 +37,11 @@ def uses_triton(implementation: Implementation) -> bool:
     return on_gpu() if implementation is None else implementation == "triton"
 
 
+def check_head_size(dim: int) -> None:
+    if dim not in (16, 32, 64, 128, 256):
+        raise ValueError(f"the kernels take head sizes 16, 32, 64, 128 and 256, not {dim}; use implementation='xla'")
+
+
 def launch(
     kernel: Callable[..., None], outputs: Any, *, name: str, grid: tuple[int, ...], warps: int, stages: int = 1
 ) -> Callable[..., Any]:

@@ -320,8 +320,7 @@ def _choose_tiles(x: _Operands) -> _Tiles:
 def _triton(x: _Operands, rule: _Rule, dtype: DTypeLike) -> tuple[Array, Array]:
     batch, new, heads, dim = x.queries.shape
     kv_heads = x.key_pages.shape[2]
-    if dim not in (16, 32, 64, 128, 256):
-        raise ValueError(f"the kernel takes head sizes 16, 32, 64, 128 and 256, not {dim}; use implementation='xla'")
+    backend.check_head_size(dim)
     tiles = _choose_tiles(x)
     outputs, lses = backend.launch(
         functools.partial(_kernel, rule=rule, tiles=tiles),

@@ -66,17 +66,14 @@ def _kernel(
     size, _, members, dim = qkv_ref.shape
     member, kv_head = pl.program_id(1), pl.program_id(2)
     rows, has_row = backend.block(pl.program_id(0), block_rows, size)
-    low, has_channel = backend.block(0, pl.next_power_of_2(dim // 2), dim // 2)
-    sides, present = [low, pl.ds(dim // 2, low.size)], has_row[:, None] & has_channel[None, :]
+    sides, present = [pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)], has_row[:, None]
     is_query = member < members - 2
 
     halves = [backend.load(qkv_ref.at[rows, kv_head, member, side], present) for side in sides]
-    cos, sin = (backend.load(ref.at[rows, low], present) for ref in (cos_ref, sin_ref))
+    cos, sin = (backend.load(ref.at[rows, :], present) for ref in (cos_ref, sin_ref))
     gains = None
     if gains_ref is not None:
-        gains = [
-            backend.load(gains_ref.at[(~is_query).astype(jnp.int32), side], has_channel)[None, :] for side in sides
-        ]
+        gains = [gains_ref[(~is_query).astype(jnp.int32), side][None, :] for side in sides]
     for side, plain, turned in zip(sides, halves, _turn(halves, gains, cos, sin, eps, dim), strict=True):
         backend.store(queries_ref.at[rows, kv_head, member, side], turned, mask=present & is_query)
         backend.store(keys_ref.at[rows, kv_head, side], turned, mask=present & (member == members - 2))
@@ -86,6 +83,7 @@ def _kernel(
 @jax.jit(static_argnames="eps")
 def _triton(qkv: Array, cos: Array, sin: Array, gains: Array | None, eps: float) -> tuple[Array, ...]:
     size, kv_heads, members, dim = qkv.shape
+    backend.check_head_size(dim)
     block_rows = backend.block_size(size // 16, 64)
     keys = jax.ShapeDtypeStruct((size, kv_heads, dim), qkv.dtype)
     return backend.launch(

@@ -1,6 +1,7 @@
 """Between text and token ids."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -45,7 +46,7 @@ class Tokenizer:
             raise ValueError("the model has no chat template; use generate (on the command line, --raw)")
         template = self._tokenizer.get_chat_template(tools=options.get("tools"))
         for name in options:
-            if name not in template and name != "continue_final_message":
+            if name not in re.findall(r"\w+", template) and name != "continue_final_message":
                 raise ValueError(f"the model's chat template has no option {name!r}")
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:

@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+# Test workers share the GPU, if there is one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+from dflash_jax.drafters import load_drafter
+from dflash_jax.models import load_target
+from tests import tiny
+
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'nobody' %}{{ raise_exception('no such role') }}{% endif %}"
+    "<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:{% if enable_thinking is false %}!{% endif %}{% endif %}"
+)
+
+
+@pytest.fixture(params=["xla", "triton"])
+def implementation(request):
+    """The Triton kernels are compiled on a GPU, and interpreted elsewhere."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def golden():
+    return dict(np.load(Path(__file__).parent / "golden" / "outputs.npz"))
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return load_target(tiny.write(tmp_path_factory.mktemp("target"), tiny.QWEN3), dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def dflash(tmp_path_factory, target):
+    return load_drafter(tiny.write(tmp_path_factory.mktemp("drafter"), tiny.DRAFTERS["sliding"]), target)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A folder with a byte tokenizer of 258 tokens, a chat template, and a head padded to 272."""
+    folder = tiny.write(tmp_path_factory.mktemp("chat"), tiny.LLAMA | {"vocab_size": 272, "eos_token_id": 257})
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<|turn|>", "<|end|>"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE).save_pretrained(folder)
+    return folder

@@ -1,0 +1,84 @@
+"""A target and drafters whose every answer is known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+import dflash_jax as dj
+from dflash_jax.attention import KVCache
+from dflash_jax.models import Pending
+
+
+def greedy(max_new_tokens, **options):
+    return dj.SamplingParams(temperature=0, max_new_tokens=max_new_tokens, **options)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+class Table(struct.PyTreeNode):
+    """A target whose logits depend on the last token alone. Its cache holds the committed token ids."""
+
+    embedding: jax.Array
+    layer_count = 1
+    max_context = 4096
+
+    @classmethod
+    def following(cls, successors):
+        return cls(jax.nn.one_hot(jnp.array(successors), len(successors)) * 30)
+
+    def empty_cache(self, pages, page_size):
+        return KVCache.empty(layers=1, pages=pages, kv_heads=1, head_dim=1, dtype=jnp.int32, page_size=page_size)
+
+    def forward(self, cache, table, tokens, counts, ancestors=None, taps=()):
+        return Pending(self.embedding[tokens], tokens[..., None], tokens)
+
+    def logits(self, hidden):
+        return hidden
+
+    def commit(self, cache, table, pending, counts, path=None):
+        rows = pending.rows if path is None else jnp.take_along_axis(pending.rows, path, axis=1)
+        return cache.write(table, rows[None, ..., None, None], rows[None, ..., None, None], counts)
+
+
+class Follower(dj.Drafter):
+    """Follows a `Table`'s most likely tokens."""
+
+    drafts: int = struct.field(pytree_node=False)
+
+    def propose(self, cache, target, history):
+        tokens = [history.anchor]
+        for _ in range(self.drafts):
+            tokens.append(target.embedding[tokens[-1]].argmax(axis=-1))
+        return dj.Tree.chain(history.anchor, jnp.stack(tokens[1:], axis=1))
+
+
+class Scripted(dj.Drafter):
+    """Reads ahead in each row's known text. A node with a shift is wrong by that much."""
+
+    texts: jax.Array
+    parents: jax.Array
+    shifts: jax.Array
+
+    @classmethod
+    def chain(cls, texts, drafts, shift=0):
+        return cls(texts, jnp.maximum(jnp.arange(drafts + 1) - 1, 0), jnp.full(drafts + 1, shift))
+
+    def propose(self, cache, target, history):
+        shape = dj.Tree(jnp.zeros((len(history.tokens), len(self.parents)), int), self.parents[None])
+        texts = self.texts[: len(history.tokens)]
+        right = jnp.take_along_axis(texts, history.table.lengths[:, None] + shape.depths(), axis=1, mode="clip")
+        return shape.replace(tokens=(right + self.shifts) % len(target.embedding))
+
+
+class Babbler(dj.Drafter):
+    """Proposes nonsense: ids outside the vocabulary, a wrong anchor, and parents that form no tree."""
+
+    nodes: int = struct.field(pytree_node=False)
+
+    def propose(self, cache, target, history):
+        key = jax.random.key(history.table.lengths.sum())
+        tokens, parents = jax.random.randint(key, (2, len(history.tokens), self.nodes), -5, len(target.embedding) + 5)
+        return dj.Tree(tokens, parents // 4)

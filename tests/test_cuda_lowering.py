@@ -1,0 +1,38 @@
+"""Interpret mode accepts kernels that a GPU refuses, so lower them for CUDA too. That needs no GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import dflash_jax as dj
+from dflash_jax import decoding
+from dflash_jax.attention import paged_attention
+from dflash_jax.sampling import Settings
+
+
+def lower(function, *arguments, card="NVIDIA H100"):
+    device = jax.sharding.AbstractDevice(card, None, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("card", ["NVIDIA H100", "NVIDIA L4"])
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize(("new", "dim", "page_size"), [(1, 64, 16), (16, 256, 128), (1024, 128, 128)])
+def test_attention(new, dim, page_size, window, card):
+    pool = (36, 9000, 8, page_size, dim)
+    floats = [(1, new, 32, dim), (1, new, 8, dim), (1, new, 8, dim), pool, pool]
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in floats]
+    shapes += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1, 64), (1,)]]
+    assert "xla.gpu.triton" in lower(functools.partial(paged_attention, window=window), *shapes, card=card)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
+    models = jax.tree.map(lambda x: x.astype(dtype), (target, dflash))
+    state = decoding.DecodeState.create(*models, [[1, 2]], Settings.create([dj.SamplingParams(max_new_tokens=99)], 48))
+    text = lower(decoding.run, *models, state)
+    for kernel in ("paged_attention", "merge_attention", "rotate_qkv", "linear"):
+        assert f'name = "{kernel}"' in text

@@ -1,0 +1,197 @@
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+import dflash_jax as dj
+from dflash_jax import decoding
+from dflash_jax.engine.text import Tokenizer
+from dflash_jax.sampling import Settings
+from tests.doubles import Follower, Table, greedy
+
+SEEDED = dj.SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def engine(chat_model):
+    return dj.Engine.from_pretrained(chat_model, dtype="float32", max_batch=2)
+
+
+def test_text_and_ids_are_the_same_prompt(engine):
+    by_text, by_ids = engine.generate(["héllo", np.array(engine.encode("héllo"))], SEEDED)
+    assert by_text.token_ids == by_ids.token_ids
+    assert by_text.text == by_ids.text != ""
+    assert sum(by_text.accept_lengths) == 59
+    assert by_text.first_token_seconds > 0 < by_text.decode_seconds
+
+
+def test_ids_beyond_the_tokenizer_never_appear(engine):
+    outs = engine.generate(["a"] * 8, [dj.SamplingParams(temperature=50, seed=n, max_new_tokens=120) for n in range(8)])
+    assert 250 < max(token for out in outs for token in out.token_ids) < 258
+
+
+def test_chat_applies_the_template_and_its_options(engine):
+    messages = [{"role": "user", "content": "{{ hi }}"}]
+    for options, suffix in [({}, ""), ({"enable_thinking": False}, "!")]:
+        [raw] = engine.generate([f"<|turn|>user:{{{{ hi }}}}<|end|><|turn|>assistant:{suffix}"], SEEDED)
+        assert engine.chat([messages], SEEDED, **options)[0].token_ids == raw.token_ids
+        assert "".join(engine.stream(messages, SEEDED, **options)) == raw.text
+
+
+def test_no_params_means_the_models_own(engine):
+    with pytest.raises(ValueError, match="max_new_tokens=256"):
+        engine.generate(["a"])
+    counter = dj.Engine(Table.following([1, 2, 0]), generation_config={"max_new_tokens": 4})
+    assert counter.generate([[0]])[0].token_ids == [1, 2, 0, 1]
+
+
+def test_unseeded_requests_differ_and_report_seeds_that_repeat_them():
+    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(3))
+    outs = engine.generate([[0]] * 8, dj.SamplingParams(max_new_tokens=12))
+    assert len({tuple(out.token_ids) for out in outs}) == 8
+    assert (
+        engine.generate([[0]], dj.SamplingParams(max_new_tokens=12, seed=outs[3].seed))[0].token_ids
+        == outs[3].token_ids
+    )
+
+
+def test_a_stream_never_splits_a_character_and_hides_the_stop_token(engine):
+    ids = [*engine.encode(">é→😀x"), 9]
+    successors = dict(itertools.pairwise(ids))
+    speller = dj.Engine(Table.following([successors.get(n, 0) for n in range(258)]), tokenizer=engine.tokenizer)
+    stream = speller.stream(">", greedy(20, stop_token_ids=[9]))
+    pieces = list(stream)
+    assert "".join(pieces) == stream.completion.text == "é→😀x"
+    assert len(pieces) > 1
+    assert stream.completion.token_ids == ids[1:]
+
+
+def test_the_first_word_keeps_its_space():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
+    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=core))
+    engine = dj.Engine(Table.following([1, 0]), tokenizer=tokenizer)
+    assert engine.generate(["a"], greedy(3))[0].text == "".join(engine.stream("a", greedy(3))) == " b a b"
+
+
+def test_streams_survive_other_work_between_their_pieces(engine):
+    streams, texts = [engine.stream(prompt, SEEDED) for prompt in "ab"], ["", ""]
+    for _ in range(4):
+        texts = [text + next(stream) for text, stream in zip(texts, streams, strict=True)]
+        outs = engine.generate(["a", "b"], SEEDED)
+    assert [text + "".join(stream) for text, stream in zip(texts, streams, strict=True)] == [out.text for out in outs]
+    assert sum(streams[0].completion.accept_lengths) == 59
+
+
+def test_the_engine_works_after_an_interrupt_that_loses_the_pools(engine, monkeypatch):
+    [before], rounds = engine.generate(["a"], SEEDED), engine._runner.programs.rounds
+
+    def interrupted(batch, state):
+        rounds(batch)(state)
+        raise KeyboardInterrupt
+
+    stream = engine.stream("a", SEEDED)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._runner.programs, "rounds", lambda batch: functools.partial(interrupted, batch))
+        with pytest.raises(KeyboardInterrupt):
+            list(stream)
+    list(stream)
+    assert stream.completion.token_ids == engine.generate(["a"], SEEDED)[0].token_ids == before.token_ids
+
+
+def test_many_requests_share_a_small_pool_and_compile_nothing_after_warmup(target, dflash, caplog):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(48, size=rng.integers(1, 30)) for _ in range(100)]
+    params = [
+        dj.SamplingParams(seed=n, temperature=[0, 1, 0.7][n % 3], max_new_tokens=n % 25, stop_token_ids=range(n % 4))
+        for n in range(100)
+    ]
+    engine = dj.Engine(target, dflash, page_size=4, kv_tokens=100, max_batch=4)
+    engine.warmup(batch=4)
+    with jax.log_compiles():
+        outs = engine.generate(prompts, params)
+    assert not [record for record in caplog.records if "ompil" in record.message]
+    assert not any(out.compile_seconds for out in outs)
+    alone = dj.Engine(target, max_batch=1).generate(prompts, params)
+    assert [out.token_ids for out in outs] == [out.token_ids for out in alone]
+    assert {out.finish_reason for out in outs} == {"stop", "length"}
+
+
+@pytest.mark.parametrize(
+    "function", [decoding.step, functools.partial(decoding.prefill, chunk=16)], ids=["step", "prefill"]
+)
+def test_donated_pools_are_updated_in_place(target, dflash, function):
+    caches = jax.eval_shape(lambda: decoding.empty_caches(target, dflash, 4096))
+    state = decoding.DecodeState.create(target, dflash, [[1]], Settings.create([greedy(9)], 48), caches=caches)
+    memory = jax.jit(function, donate_argnums=2).lower(target, dflash, state).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < caches[1].keys.size * 4 / 2
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "message"),
+    [
+        ([""], SEEDED, "empty"),
+        (["a", []], SEEDED, r"prompts\[1\]: the prompt is empty"),
+        ([[1, 272]], SEEDED, "vocabulary.*272"),
+        ([[-1]], SEEDED, "vocabulary.*-1"),
+        ([[1.5]], SEEDED, "integer ids"),
+        ([1, 2], SEEDED, "list of integer ids"),
+        (["a" * 69], SEEDED, "69 tokens and max_new_tokens=60 exceed max_context=128"),
+        (["a" * 10**7], SEEDED, "characters cannot fit"),
+        (["\udc80"], SEEDED, "surrogate"),
+        ("one text", SEEDED, "list of prompts"),
+        (["a"], [SEEDED] * 2, "one for each"),
+        (["a"], greedy(1, stop_token_ids=[272]), "stop token id"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_requests_are_named_and_leave_the_engine_usable(engine, prompts, params, message):
+    with pytest.raises(ValueError, match=message):
+        engine.generate(prompts, params)
+    assert len(engine.generate(["a"], SEEDED)[0].token_ids) == 60
+
+
+@pytest.mark.parametrize(
+    ("conversation", "options", "message"),
+    [
+        ("hi", {}, "list of messages"),
+        ([{"content": "hi"}], {}, "role and content"),
+        ([{"role": "user", "content": ""}], {}, "empty"),
+        ([{"role": "nobody", "content": "hi"}], {}, "no such role"),
+        ([{"role": "user", "content": "hi"}], {"enable_thinkin": False}, "no option 'enable_thinkin'"),
+    ],
+)
+def test_bad_conversations_are_named(engine, conversation, options, message):
+    with pytest.raises(ValueError, match=message):
+        engine.chat([conversation], SEEDED, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tree": 17}, "tree.*from 1 to 16"),
+        ({"tree": "big"}, "tree"),
+        ({"max_batch": 0}, "max_batch"),
+        ({"max_context": 129}, "model's limit of 128"),
+        ({"max_context": 64, "kv_tokens": 16, "page_size": 16}, "kv_tokens"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"drafter": "mtp"}, "mtp"),
+        ({"drafter": object()}, "subclass"),
+    ],
+)
+def test_bad_engine_options_are_named(chat_model, options, message):
+    with pytest.raises(ValueError, match=message):
+        dj.Engine.from_pretrained(chat_model, **options)
+
+
+def test_a_model_without_a_tokenizer_takes_only_ids():
+    engine = dj.Engine(Table.following([1, 0]))
+    assert engine.generate([[0]], greedy(1))[0].text is None
+    assert engine.generate([]) == []
+    with pytest.raises(ValueError, match="no tokenizer"):
+        engine.generate(["a"])

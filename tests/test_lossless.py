@@ -1,0 +1,127 @@
+"""No drafter, tree, batch or chunk size changes the text."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dflash_jax as dj
+from dflash_jax import decoding
+from dflash_jax.attention import PageTable
+from dflash_jax.drafters import NGram
+from dflash_jax.models import load_target
+from dflash_jax.sampling import Settings, gumbel_noise
+from tests import tiny
+from tests.doubles import Babbler, Scripted, greedy
+
+PROMPTS = [tiny.TOKENS[:3].tolist(), tiny.TOKENS[3:12].tolist(), tiny.TOKENS[12:29].tolist(), [0]]
+PARAMS = [greedy(33), *(dj.SamplingParams(temperature=t, seed=2**63 + 1, max_new_tokens=33) for t in (0.7, 1, 2))]
+# The right path is 0, 2, 4, 7: it passes wrong siblings, and right tokens under wrong parents.
+PARENTS, SHIFTS = jnp.array([0, 0, 0, 1, 2, 2, 3, 4, 5]), jnp.array([0, 1, 0, 0, 0, 2, 0, 0, 0])
+
+
+def texts_of(engine, prompts=PROMPTS, params=PARAMS):
+    return [out.token_ids for out in engine.generate(prompts, params)]
+
+
+def script(outputs):
+    return jnp.array([(prompt + output + [0] * 64)[:64] for prompt, output in zip(PROMPTS, outputs, strict=True)])
+
+
+@jax.jit
+def one_pass_logits(target, tokens):
+    table, counts = PageTable(jnp.zeros((len(tokens), 1), int), jnp.zeros(len(tokens), int)), jnp.full(len(tokens), 64)
+    return target.logits(target.forward(target.empty_cache(1, 16), table, tokens, counts).hidden)
+
+
+def shortfalls(target, outputs):
+    """How far each output token's score is below the best, in one pass over the finished text with no cache."""
+    settings, tokens = Settings.create(PARAMS, 48), script(outputs)
+    noise = gumbel_noise(settings.seed, jnp.tile(jnp.arange(1, 65), (4, 1)), 48)
+    scores = np.asarray(one_pass_logits(target, tokens) + settings.temperature[:, None, None] * noise)
+    rows = [row[len(prompt) - 1 :][:33] for row, prompt in zip(scores, PROMPTS, strict=True)]
+    return np.array([row.max(axis=1) - row[range(33), output] for row, output in zip(rows, outputs, strict=True)])
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    return texts_of(dj.Engine(target))
+
+
+def test_plain_decoding_takes_the_best_score_at_each_position(target, plain):
+    assert shortfalls(target, plain).max() < 1e-4
+
+
+@pytest.mark.parametrize("drafts", [1, 3, 15])
+def test_right_and_wrong_drafters(target, plain, drafts):
+    for shift, rounds in [(0, [drafts + 1] * (32 // (drafts + 1))), (1, [1] * 32)]:
+        outs = dj.Engine(target, Scripted.chain(script(plain), drafts, shift)).generate(PROMPTS, PARAMS)
+        assert [out.token_ids for out in outs] == plain
+        assert [out.accept_lengths for out in outs] == [rounds] * 4
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2-sliding"])
+def test_a_branching_tree(tmp_path, name, implementation):
+    target = load_target(tiny.write(tmp_path, tiny.TARGETS[name]), dtype="float32", implementation=implementation)
+    plain = texts_of(dj.Engine(target, prefill_chunk=64))
+    engine = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), page_size=4, prefill_chunk=64)
+    outs = engine.generate(PROMPTS, PARAMS)
+    assert [out.token_ids for out in outs] == plain
+    assert [out.accept_lengths for out in outs] == [[4] * 8] * 4
+
+
+@pytest.mark.parametrize("drafter", [NGram(), Babbler(12)], ids=["ngram", "nonsense"])
+def test_other_drafters(target, plain, drafter):
+    assert texts_of(dj.Engine(target, drafter)) == plain
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tree": 3}, {"max_batch": 1, "prefill_chunk": 8}, {"max_batch": 3, "page_size": 4}], ids=str
+)
+def test_dflash_in_any_batch_and_chunk(target, dflash, plain, options):
+    assert texts_of(dj.Engine(target, dflash, **options), PROMPTS[::-1], PARAMS[::-1]) == plain[::-1]
+
+
+def test_bfloat16_leaves_the_exact_text_only_at_near_ties(target, dflash):
+    models = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (target, dflash))
+    gaps = shortfalls(target, texts_of(dj.Engine(*models, max_batch=1)))
+    assert gaps.max() < 0.15, f"first departure at {np.argwhere(gaps > 0)[0]}, widest margin {gaps.max()}"
+
+
+def test_run_under_the_callers_jit_with_pools_full_of_nan(target, dflash, plain):
+    caches = jax.tree.map(lambda x: x * np.nan, decoding.empty_caches(target, dflash, 16, 16))
+    state = decoding.DecodeState.create(
+        target, dflash, PROMPTS, Settings.create(PARAMS, 48), page_size=16, caches=caches
+    )
+    assert jax.jit(decoding.run, static_argnames="chunk")(target, dflash, state, chunk=8).outputs() == plain
+
+
+def test_rounds_leave_the_caches_as_a_prefill_would(target, dflash, plain):
+    """Final text cannot show a wrong drafter cache, so compare the caches, after commits along a branching path."""
+
+    def start(prompts, budget):
+        settings = Settings.create([greedy(budget)], 48)
+        state = decoding.DecodeState.create(target, dflash, prompts, settings, max_context=64, page_size=64)
+        return jax.jit(decoding.prefill, static_argnums=3)(target, dflash, state, 16)[0]
+
+    state, oracle = start(PROMPTS[:1], 33), Scripted(script(plain)[:1], PARENTS, SHIFTS)
+    for _ in range(2):
+        state, _ = jax.jit(decoding.verify)(target, dflash, state, decoding.propose(target, oracle, state))
+    whole = start([PROMPTS[0] + plain[0][:8]], 1)
+    for name in ("target_cache", "drafter_cache"):
+        jax.tree.map(
+            lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), getattr(state, name), getattr(whole, name)
+        )
+
+
+def test_a_draft_that_overhangs_the_context(target, dflash):
+    prompts, sizes = [tiny.TOKENS[:30], tiny.TOKENS[30:60]], {"max_context": 32, "page_size": 16, "kv_tokens": 64}
+    assert texts_of(dj.Engine(target, dflash, **sizes), prompts, greedy(2)) == texts_of(
+        dj.Engine(target), prompts, greedy(2)
+    )
+
+
+def test_a_drafter_with_a_shorter_context_still_serves(tmp_path, plain):
+    model = tiny.write(tmp_path / "model", tiny.QWEN3)
+    drafter = tiny.write(tmp_path / "drafter", tiny.DRAFTER | {"max_position_embeddings": 16})
+    assert texts_of(dj.Engine.from_pretrained(model, drafter=drafter, dtype="float32")) == plain

@@ -1,0 +1,82 @@
+"""Stop tokens, budgets and failures, on a target that counts: 0, 1, 2 and so on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dflash_jax as dj
+from dflash_jax import decoding
+from dflash_jax.engine import programs, runner
+from dflash_jax.sampling import Settings
+from tests.doubles import Follower, Scripted, Table, greedy
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["round by round", "bursts dispatched ahead"])
+def schedule(request, monkeypatch):
+    for module in (programs, runner):
+        monkeypatch.setattr(module, "on_gpu", lambda: request.param)
+
+
+@pytest.fixture(scope="module")
+def counter():
+    return Table.following([*range(1, 40), 0])
+
+
+def test_a_stop_token_in_every_slot(counter):
+    stops = range(1, 13)  # The prefill token, then each draft slot and the bonus slot of two rounds.
+    outs = dj.Engine(counter, Follower(4)).generate([[0]] * 12, [greedy(30, stop_token_ids=[n]) for n in stops])
+    for stop, out in zip(stops, outs, strict=True):
+        assert (out.token_ids, out.finish_reason) == (list(range(1, stop + 1)), "stop")
+        assert out.accept_lengths == [min(5, stop - done) for done in range(1, stop, 5)]
+
+
+def test_the_cache_ends_at_the_stop_and_later_rounds_change_nothing(counter):
+    settings = Settings.create([greedy(9, stop_token_ids=[7])], 40)
+    state = decoding.DecodeState.create(counter, Follower(4), [[3, 4]], settings, page_size=16)
+    state = decoding.run(counter, Follower(4), state)
+    assert state.outputs() == [[5, 6, 7]]
+    assert state.target_cache.keys.ravel().tolist() == [3, 4, 5, 6] + [0] * 12
+    later, verdict = decoding.step(counter, Follower(4), state)
+    assert verdict.counts.tolist() == [0]
+    assert jax.tree.all(jax.tree.map(np.array_equal, later, state))
+
+
+def test_a_rejected_stop_token_stops_nothing(counter):
+    [out] = dj.Engine(counter, Scripted.chain(jnp.full((1, 9), 30), 4)).generate([[0]], greedy(6, stop_token_ids=[30]))
+    assert (out.token_ids, out.finish_reason) == ([1, 2, 3, 4, 5, 6], "length")
+
+
+def test_budgets_are_exact(counter):
+    budgets = [0, 1, 2, 15, 16, 17, 18]
+    outs = dj.Engine(counter, Follower(15)).generate([[0]] * 7, [greedy(n) for n in budgets])
+    assert [out.token_ids for out in outs] == [list(range(1, n + 1)) for n in budgets]
+    assert [out.accept_lengths for out in outs] == [[], [], [1], [14], [15], [16], [16, 1]]
+    assert {out.finish_reason for out in outs} == {"length"}
+
+
+def test_token_zero_is_an_ordinary_token(counter):
+    outs = dj.Engine(counter, Follower(4)).generate([[38], [1]], [greedy(3), greedy(3, stop_token_ids=[0])])
+    assert [(out.token_ids, out.finish_reason) for out in outs] == [([39, 0, 1], "length"), ([2, 3, 4], "length")]
+
+
+def test_the_models_stop_tokens_and_ignore_eos(counter):
+    engine = dj.Engine(counter, Follower(4), generation_config={"eos_token_id": [3, 20]})
+    params = [greedy(3), greedy(9, ignore_eos=True), greedy(9, ignore_eos=True, stop_token_ids=[5])]
+    outs = engine.generate([[0]] * 3, params)
+    assert [(len(out.token_ids), out.finish_reason) for out in outs] == [(3, "stop"), (9, "length"), (5, "stop")]
+
+
+def test_nan_logits_fail_only_the_request_that_needs_them(counter):
+    engine = dj.Engine(Table(counter.embedding.at[5, 9].set(np.nan)), Follower(4))
+    params = [greedy(9), greedy(9), greedy(3), greedy(5), greedy(9, stop_token_ids=[5])]
+    outs = engine.generate([[0], [5], [10], [0], [0]], params)
+    assert [out.finish_reason for out in outs] == ["error", "error", "length", "length", "stop"]
+    assert [out.token_ids for out in outs[:3]] == [[1, 2, 3, 4, 5], [], [11, 12, 13]]
+    assert "NaN" in outs[0].error
+
+
+def test_a_custom_accept_rule_emits_the_drafts_that_it_accepts(counter):
+    drafter = Scripted.chain(jnp.full((1, 9), 30), 4)
+    [out] = dj.Engine(counter, drafter, accept_rule=lambda tree, _: tree.depths() < 3).generate([[0]], greedy(7))
+    assert out.token_ids == [1, 30, 30, 31, 30, 30, 31]

@@ -1,0 +1,24 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dflash_jax import Tree
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 5, 16, 33])
+def test_random_trees_match_a_walk_up_the_parents(nodes):
+    rng, batch = np.random.default_rng(nodes), 40
+    reach = rng.integers(1, 6, (batch, 1))  # A reach of 1 makes a chain.
+    parents = np.maximum(np.arange(nodes) - rng.integers(1, reach + 1, (batch, nodes)), 0)
+    accepted = rng.random((batch, nodes)) < 0.8
+    tree = Tree(jnp.zeros((batch, nodes), int), jnp.asarray(parents))
+    ancestors, depths, paths, lengths = map(
+        np.asarray, (tree.ancestors(), tree.depths(), *tree.accepted_path(jnp.asarray(accepted)))
+    )
+    for row in range(batch):
+        lines = [[0]]
+        for node in range(1, nodes):
+            lines.append([*lines[parents[row, node]], node])
+        assert [np.flatnonzero(found).tolist() for found in ancestors[row]] == lines
+        assert depths[row].tolist() == [len(line) - 1 for line in lines]
+        assert paths[row, : lengths[row]].tolist() == max((x for x in lines if accepted[row, x[1:]].all()), key=len)
