@@ -31,7 +31,7 @@ class Generate:
     drafter: str = "auto"
     """A DFlash hub id or folder, "ngram" or "none". "auto" is n-gram."""
     tree: int | Literal["auto", "none"] = "auto"
-    """Nodes to verify in a round. "auto" and "none" take all that the drafter proposes."""
+    """Nodes to verify in a round. "none" takes all that the drafter proposes."""
     raw: bool = False
     """Continue the text as it is, without the chat template."""
     template_options: str = "{}"
@@ -61,7 +61,7 @@ class Generate:
     kv_tokens: int | None = None
     """The KV pool's capacity."""
 
-    def run(self) -> int:
+    def run(self) -> None:
         prompts, options = self._read_prompts(), self._read_template_options()
         sampling = self._given("max_new_tokens", "temperature", "seed", "stop_token_ids", "ignore_eos")
         params = SamplingParams(**sampling)
@@ -91,7 +91,6 @@ class Generate:
         failures = [f"{place}{done.error}" for place, done in zip(prompts, completions, strict=True) if done.error]
         if failures:
             raise FloatingPointError("\n".join(failures))
-        return 0
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -159,7 +158,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
     enable_compilation_cache()
     try:
-        return command.run()
+        command.run()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush it at exit.
         return 1
@@ -168,6 +167,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    return 0
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from dflash_jax.models import Target, load_target
 from dflash_jax.models.checkpoint import Source, locate, read_generation_config
 from dflash_jax.sampling import AcceptRule, SamplingParams, Settings, accept_equal
 from pallas_kernels import Implementation
+from pallas_kernels.backend import on_gpu
 
 type Prompt = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -35,7 +36,8 @@ class Engine:
         drafter: None decodes plainly.
         tokenizer: Without one, prompts are ids and completions have no text.
         generation_config: The model's `generation_config.json`: its stop tokens and default settings.
-        tree: Nodes to verify in a round, the anchor included. "auto" and None take all that the drafter proposes.
+        tree: Nodes to verify in a round, the anchor included. None takes all that the drafter proposes, and so
+            does "auto", except that it keeps n-gram drafts short on a CPU.
         accept_rule: Decides which draft nodes stand. Only the default is sure to keep the target's text.
         max_batch: The most requests that run together.
         max_context: The most tokens in a prompt and its output together.
@@ -85,7 +87,7 @@ class Engine:
             eos_token_ids=[] if eos is None else eos if isinstance(eos, list) else [eos],
             real_tokens=tokenizer.size if tokenizer else None,
         )
-        programs = Programs(target, drafter, None if tree == "auto" else tree, accept_rule)
+        programs = Programs(target, drafter, _auto_nodes(drafter) if tree == "auto" else tree, accept_rule)
         self._runner = Runner(programs, self.limits, make_settings)
 
     @classmethod
@@ -186,3 +188,8 @@ class Engine:
                 pass
         tokenizer = self.tokenizer
         return [r.completion(tokenizer.decode_after(r.prompt, r.shown) if tokenizer else None) for r in requests]
+
+
+def _auto_nodes(drafter: Drafter) -> int | None:
+    """A CPU pays for every node, and late n-gram guesses rarely repay it."""
+    return min(drafter.nodes, 4) if isinstance(drafter, NGram) and not on_gpu() else None

@@ -18,7 +18,8 @@ class Stream(Iterator[str]):
         self._runner, self._request, self._tokenizer = runner, request, tokenizer
         self._rounds = runner.serve([request])
         self._pieces: list[str] = []
-        self._before, self._sent = request.prompt, 0
+        # Only the tokens after the last clean character boundary are decoded again each round.
+        self._before, self._settled_tokens, self._sent_since = request.prompt, 0, 0
         self.completion: Completion | None = None
 
     def __next__(self) -> str:
@@ -27,16 +28,22 @@ class Stream(Iterator[str]):
             with self._runner.lock:
                 if next(self._rounds, "ended") == "ended" and request.running:  # An interrupt killed the generator.
                     self._rounds = self._runner.serve([request])
-            fresh = request.shown[self._sent :]
-            piece = self._tokenizer.decode_after(self._before, fresh)
-            if not request.running:
-                self.completion = request.completion("".join(self._pieces) + piece)
-            elif piece.endswith("\N{REPLACEMENT CHARACTER}"):
-                continue
-            if piece:
+            if piece := self._new_text():
                 self._pieces.append(piece)
-                self._before, self._sent = fresh, self._sent + len(fresh)
+            if not request.running:
+                self.completion = request.completion("".join(self._pieces))
+            if piece:
                 return piece
         if request.status == Status.ERROR:
             raise FloatingPointError(self.completion.error)
         raise StopIteration
+
+    def _new_text(self) -> str:
+        unsettled = self._request.shown[self._settled_tokens :]
+        text = self._tokenizer.decode_after(self._before, unsettled)
+        whole = text.rstrip("\N{REPLACEMENT CHARACTER}") if self._request.running else text
+        piece = whole[self._sent_since :]
+        self._sent_since += len(piece)
+        if text and whole == text:
+            self._before, self._settled_tokens, self._sent_since = unsettled, self._settled_tokens + len(unsettled), 0
+        return piece

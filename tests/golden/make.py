@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.12"
-# dependencies = ["dflash==0.1.0", "numpy", "torch", "transformers>=5.15"]
+# dependencies = ["dflash==0.1.0", "torch==2.11.0", "transformers==5.17.0"]
 # ///
 """Writes outputs.npz: what transformers and z-lab's dflash compute on the tiny checkpoints.
 

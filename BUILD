@@ -1,0 +1,74 @@
+load("@rules_python//python:py_binary.bzl", "py_binary")
+load("@rules_python//python:py_library.bzl", "py_library")
+load("@rules_python//python:py_test.bzl", "py_test")
+
+package(default_visibility = ["//visibility:public"])
+
+py_library(
+    name = "kernels",
+    srcs = glob(["pallas_kernels/**/*.py"]),
+    imports = ["."],
+    deps = [
+        "@pypi//jax",
+        "@pypi//jaxtyping",
+    ],
+)
+
+py_library(
+    name = "library",
+    srcs = glob(["dflash_jax/**/*.py"]),
+    imports = ["."],
+    deps = [
+        ":kernels",
+        "@pypi//flax",
+        "@pypi//huggingface_hub",
+        "@pypi//jax",
+        "@pypi//jaxtyping",
+        "@pypi//jinja2",
+        "@pypi//numpy",
+        "@pypi//safetensors",
+        "@pypi//transformers",
+        "@pypi//tyro",
+    ],
+)
+
+py_binary(
+    name = "dflash-jax",
+    srcs = ["dflash_jax/cli.py"],
+    main = "dflash_jax/cli.py",
+    deps = [":library"],
+)
+
+py_library(
+    name = "test_support",
+    testonly = True,
+    srcs = glob(
+        ["tests/*.py"],
+        exclude = ["tests/test_*.py"],
+    ),
+    data = [
+        "pyproject.toml",
+        "tests/golden/outputs.npz",
+    ],
+    deps = [
+        ":library",
+        "@pypi//pytest",
+        "@pypi//scipy",
+        "@pypi//tokenizers",
+    ],
+)
+
+[
+    py_test(
+        name = path.removeprefix("tests/").removesuffix(".py"),
+        size = "large",
+        srcs = [
+            "tests/__main__.py",
+            path,
+        ],
+        args = [path],
+        main = "tests/__main__.py",
+        deps = [":test_support"],
+    )
+    for path in glob(["tests/test_*.py"])
+]
