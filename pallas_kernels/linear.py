@@ -132,13 +132,17 @@ def _choose_tiles(x: _Operands, gated: bool) -> _Tiles:
     fan_out, fan_in = x.weight.shape
     if x.inputs.dtype == jnp.float32 or backend.small_shared_memory():
         return _Tiles(outputs=32, inputs=32, warps=4, stages=2)
-    if x.weight.size < 2**22:  # Latency is the limit, so request as much of a row at once as fits.
+    if x.weight.size < 2**21:  # Latency is the limit, so request as much of a row at once as fits.
         return _Tiles(16, 64, 1, 10) if fan_in <= 1024 else _Tiles(16, 256, 1, 7)
     if gated:
         return _Tiles(32, 128, 2, 3)
-    if fan_out >= 128 * 2 * backend.MULTIPROCESSORS:
-        return _Tiles(128, 128, 4, 3)
-    return _Tiles(64, 256, 4, 3) if fan_out > 32 * backend.MULTIPROCESSORS else _Tiles(32, 256, 4, 6)
+    # Otherwise the narrowest block that gives each multiprocessor at most one.
+    share = fan_out / backend.MULTIPROCESSORS
+    if share <= 16:
+        return _Tiles(16, 512, 2, 4)
+    if share <= 32:
+        return _Tiles(32, 256, 4, 6) if x.gain is None else _Tiles(32, 256, 2, 4)
+    return _Tiles(64, 256, 4, 3) if share < 256 else _Tiles(128, 128, 4, 3)
 
 
 @jax.jit(static_argnames=("eps", "gated", "dtype"))

@@ -46,6 +46,8 @@ def test_linear_on_sizes_that_fill_no_block(implementation, dtype, rows, fused):
         (48, 1536, "residual"),
         (2048, 2100, "gain gate"),
         (1030, 4096, "gain"),
+        (2200, 1000, "gain"),
+        (2200, 1000, "residual"),
         (4300, 1024, "gain"),
         (34000, 136, "gain"),
     ],

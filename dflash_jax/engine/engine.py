@@ -156,7 +156,7 @@ class Engine:
 
     def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError("this model has no tokenizer, so it works with token ids only")
+            raise ValueError("this model has no tokenizer.json, so it works with token ids only")
         return self.tokenizer
 
     def _encode_chat(self, conversation: Any, **options: Any) -> list[int]:

@@ -20,13 +20,14 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        """None if the folder has no tokenizer."""
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        """None if the folder has no tokenizer.json."""
+        if not (folder / "tokenizer.json").exists():
             return None
-        from transformers import AutoTokenizer  # Takes seconds.
+        # Imported late, and not through AutoTokenizer, which takes several seconds more where torch is installed.
+        from transformers import PreTrainedTokenizerFast
 
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return cls(PreTrainedTokenizerFast.from_pretrained(folder))
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise ValueError(f"the tokenizer in {folder} could not be read: {error}") from error
 

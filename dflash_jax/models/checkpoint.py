@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 type Source = str | os.PathLike[str]
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "mask_embedding.pt"]
+_SMALL_FILES = ["*.json", "*.jinja", "mask_embedding.pt"]
 
 
 def locate(source: Source, *, weights: bool = False) -> Path:
