@@ -1,21 +1,27 @@
 """Engines with a real model's shape and random weights."""
 
 import itertools
+import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 import dflash_jax as dj
 from benchmarks import workloads as w
-from dflash_jax.drafters.dflash_files import build_dflash
-from dflash_jax.models.llama_files import build_llama
+from dflash_jax.drafters import load_drafter
+from dflash_jax.models import load_target
+from dflash_jax.models.checkpoint import Checkpoint
 
 
-class RandomTensors:
-    """Stands in for a checkpoint's tensors."""
+class RandomCheckpoint(Checkpoint):
+    """Stands in for a checkpoint and its tensors."""
 
-    def __init__(self):
-        self._seeds = itertools.count()
+    def __init__(self, config):
+        self.config, self.folder, self._seeds = config, Path(os.devnull), itertools.count()
+
+    def tensors(self, dtype):
+        return self
 
     def __contains__(self, name):
         return False
@@ -34,10 +40,10 @@ def _random(key, shape):
 
 def random_models(model):
     config, draft_layers, taps, _ = w.MODELS[model]
-    target = build_llama(config, RandomTensors)
+    target = load_target(RandomCheckpoint(config))
     drafter_config = {"architectures": ["DFlashDraftModel"], "num_hidden_layers": draft_layers}
     drafter_config["dflash_config"] = {"mask_token_id": 0, "target_layer_ids": taps}
-    return jax.block_until_ready((target, build_dflash(config | drafter_config, target, RandomTensors)))
+    return jax.block_until_ready((target, load_drafter(RandomCheckpoint(config | drafter_config), target)))
 
 
 def forced_engine(target, drafter):

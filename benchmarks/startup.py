@@ -9,9 +9,9 @@ import dflash_jax as dj
 from benchmarks import workloads as w
 from benchmarks.random_models import forced_engine, random_models
 from dflash_jax.cli import enable_compilation_cache
-from dflash_jax.decoding import empty_caches
+from dflash_jax.decoding import Caches
 from dflash_jax.engine.text import Tokenizer
-from dflash_jax.models.checkpoint import locate
+from dflash_jax.models.checkpoint import Checkpoint
 
 
 def nbytes(tree):
@@ -21,7 +21,7 @@ def nbytes(tree):
 def measure(model, cache, launched):
     enable_compilation_cache()
     [device] = jax.local_devices()
-    Tokenizer.load(locate(model))  # Unused, but a real start pays for one.
+    Tokenizer.load(Checkpoint(model).folder)  # Unused, but a real start pays for one.
     started = time.time()
     models = random_models("4B")
     weights_seconds = time.time() - started
@@ -30,7 +30,7 @@ def measure(model, cache, launched):
     w.report(f"first token, {cache} cache (s)", time.time() - launched - weights_seconds)
 
     engine.generate([list(range(8192))], dj.SamplingParams(max_new_tokens=100))
-    pools = jax.eval_shape(lambda: empty_caches(*models, engine.limits.pages))
+    pools = jax.eval_shape(lambda: Caches.empty(*models, engine.limits.pages))
     stats = device.memory_stats()
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     outside_allocator = int(subprocess.check_output(query).split()[0]) * 2**20 - stats["pool_bytes"]

@@ -1,4 +1,4 @@
-"""Checks on the numbers that users and their files supply."""
+"""Checks on the values that users and their files supply."""
 
 import math
 import numbers
@@ -15,6 +15,12 @@ def number(name: str, value: Any, low: float, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         raise ValueError(f"{name} must be a number {_span(low, high)}, not {value!r}")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, not {value!r}")
+    return value
 
 
 def _span(low: float, high: float) -> str:

@@ -15,6 +15,7 @@ from dflash_jax.decoding.state import check_prompt
 from dflash_jax.engine import Completion, Engine
 from dflash_jax.engine.prompts import read_prompts
 from dflash_jax.engine.text import Conversation
+from dflash_jax.models.checkpoint import Checkpoint
 from dflash_jax.sampling import SamplingParams
 
 
@@ -22,7 +23,7 @@ from dflash_jax.sampling import SamplingParams
 class Generate:
     """Generate text with speculative decoding."""
 
-    prompt: tyro.conf.Positional[str | None] = None
+    prompt: tyro.conf.Positional[str] = ""
     """The prompt, unless --prompts is given."""
     prompts: Path | None = None
     """A file: JSON Lines with "prompt" or "messages" on each line, or plain text with one prompt a line."""
@@ -30,7 +31,7 @@ class Generate:
     """A hub id or folder."""
     drafter: str = "auto"
     """A DFlash hub id or folder, "ngram" or "none". "auto" is n-gram."""
-    tree: int | Literal["auto", "none"] = "auto"
+    tree: int | Literal["auto", "none"] | None = "auto"
     """Nodes to verify in a round. "none" takes all that the drafter proposes."""
     raw: bool = False
     """Continue the text as it is, without the chat template."""
@@ -41,7 +42,7 @@ class Generate:
     max_new_tokens: int | None = None
     """The most tokens to generate (default: the model's setting, or 256)."""
     temperature: float | None = None
-    """0 is greedy. Giving it replaces all of the model's own sampling settings."""
+    """0 is greedy. Giving it replaces the model's own way of sampling."""
     seed: int | None = None
     """Repeats a sampled text. Prompt i of a file takes this seed plus i."""
     stop_token_ids: tuple[int, ...] = ()
@@ -63,16 +64,18 @@ class Generate:
 
     def run(self) -> None:
         prompts, options = self._read_prompts(), self._read_template_options()
+        checkpoint = Checkpoint(self.model)
+        recommended = checkpoint.generation_config()
+        if self.temperature is not None:
+            recommended = {"max_new_tokens": recommended.get("max_new_tokens")}
         sampling = self._given("max_new_tokens", "temperature", "seed", "stop_token_ids", "ignore_eos")
-        params = SamplingParams(**sampling)
+        params = dataclasses.replace(SamplingParams.from_generation_config(recommended), **sampling)
         engine = Engine.from_pretrained(
-            self.model,
+            checkpoint,
             drafter=None if self.drafter.lower() == "none" else self.drafter,
             tree=None if self.tree == "none" else self.tree,
             **self._given("dtype", "implementation", "max_batch", "max_context", "prefill_chunk", "kv_tokens"),
         )
-        if self.temperature is None:
-            params = dataclasses.replace(SamplingParams.from_generation_config(engine.generation_config), **sampling)
         encoded = [self._encode(engine, *item, params, options) for item in prompts.items()]
 
         if len(encoded) == 1 and not self.json:
@@ -97,11 +100,11 @@ class Generate:
 
     def _read_prompts(self) -> dict[str, str | Conversation]:
         """Keyed by the words that start an error message about each."""
-        if self.prompts is not None and self.prompt is None:
+        if self.prompts is not None and not self.prompt:
             return {f"{self.prompts}, line {line}: ": prompt for line, prompt in read_prompts(self.prompts).items()}
-        if self.prompt is not None and self.prompts is None:
+        if self.prompt and self.prompts is None:
             return {"": self.prompt}
-        raise ValueError("give either a prompt or --prompts FILE")
+        raise ValueError("give either a non-empty prompt or --prompts FILE")
 
     def _read_template_options(self) -> dict[str, Any]:
         try:
@@ -162,7 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush it at exit.
         return 1
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, jax.errors.JaxRuntimeError) as error:
         print(f"dflash-jax: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -5,7 +5,12 @@ from typing import Self
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Int32, Shaped
+
+
+def pick(values: Shaped[Array, "batch size *rest"], index: Int32[Array, "batch picks *ones"]) -> Array:
+    """`values[b, index[b, i]]` for each row b. An index out of range is clipped."""
+    return jnp.take_along_axis(values, index, axis=1, mode="clip")
 
 
 class Tree(struct.PyTreeNode):
@@ -24,8 +29,8 @@ class Tree(struct.PyTreeNode):
         batch, nodes = self.tokens.shape
         above, found = self.parents, jnp.eye(nodes, dtype=bool)[None]
         for _ in range((nodes - 1).bit_length()):  # Each turn doubles the reach.
-            found |= jnp.take_along_axis(found, above[..., None], axis=1, mode="clip")
-            above = jnp.take_along_axis(above, above, axis=1, mode="clip")
+            found |= pick(found, above[..., None])
+            above = pick(above, above)
         return jnp.broadcast_to(found, (batch, nodes, nodes))
 
     def depths(self) -> Int32[Array, "batch nodes"]:
@@ -41,6 +46,6 @@ class Tree(struct.PyTreeNode):
         ancestors, depths, index = self.ancestors(), self.depths(), jnp.arange(self.tokens.shape[1])
         reached = ~(ancestors & ~accepted[:, None] & (index > 0)).any(axis=-1)
         last = jnp.where(reached, depths, -1).argmax(axis=-1)
-        on_path = jnp.take_along_axis(ancestors, last[:, None, None], axis=1, mode="clip")
+        on_path = pick(ancestors, last[:, None, None])
         path = jnp.where(on_path & (depths[:, None] == index[:, None]), index, 0).sum(axis=-1, dtype=jnp.int32)
         return path, on_path.sum(axis=(1, 2), dtype=jnp.int32)

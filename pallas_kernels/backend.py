@@ -34,6 +34,8 @@ def small_shared_memory() -> bool:
 def uses_triton(implementation: Implementation) -> bool:
     if implementation not in ("triton", "xla", None):
         raise ValueError(f"implementation must be 'triton', 'xla' or None, not {implementation!r}")
+    if jax.config.jax_enable_x64:
+        raise ValueError("jax_enable_x64 is not supported; make this call inside `with jax.enable_x64(False):`")
     return on_gpu() if implementation is None else implementation == "triton"
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -43,15 +44,25 @@ def test_a_prompts_file_gives_one_completion_a_line(generate, tmp_path):
     assert text == second["text"] + "\n"
 
 
+def test_temperature_replaces_the_models_sampling_but_not_its_length(chat_model, tmp_path, capsys):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 20, "max_new_tokens": 3}')
+    with pytest.raises(ValueError, match="top_k"):
+        cli.Generate("a", model=str(folder)).run()
+    cli.Generate("a", model=str(folder), temperature=0, json=True).run()
+    assert len(json.loads(capsys.readouterr().out)["token_ids"]) == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "either a prompt or --prompts"),
+        ([], "either a non-empty prompt or --prompts"),
         ([""], "empty"),
         (["a" * 200], "max_context=128"),
         (["a", "--temperature", -1], "temperature"),
         (["a", "--tree", 0], "tree"),
         (["a", "--template-options", "thinking"], "JSON object"),
+        (["None", "--tree", "None", "--template-options", '{"prompt": 1}'], "no option 'prompt'"),
         (["a", "--model", "./no/such/folder"], "./no/such/folder is not a folder"),
         (["a", "--drafter", "./no/such/drafter"], "./no/such/drafter is not a folder"),
         (["--prompts", "missing.jsonl"], "missing.jsonl"),
@@ -82,6 +93,7 @@ def test_plain_text(tmp_path):
         (b'{"prompt": "a"}\n{"prompt": ', "line 2: not one JSON object"),
         (b'{"prompt": "a"}\n\n{"question": "b"}', "line 3: expected"),
         ('{"prompt": "é"}'.encode("utf-16"), "not UTF-8"),
+        (b'{"messages": [1, 2]}', "line 1: a message must have a role"),
         (b"\n", "no prompts"),
     ],
 )

@@ -19,10 +19,11 @@ from tests.doubles import greedy
 def draft(target, drafter):
     """The drafter's logits and tree at the golden anchor, after a prefill in three chunks."""
     prompt = tiny.TOKENS[: tiny.ANCHOR_AT + 1]
-    state = decoding.DecodeState.create(target, drafter, [prompt], Settings.create([greedy(20)], 48), page_size=4)
+    caches = decoding.Caches.empty(target, drafter, 11, 4)
+    state = decoding.DecodeState.create(target, drafter, [prompt], Settings.create([greedy(20)], 48), caches=caches)
     for _ in range(3):
         state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, tiny.ANCHOR_AT // 3)
-    inputs = drafter, state.drafter_cache, target, History(state.tokens, state.table, jnp.array([20]))
+    inputs = drafter, state.caches.drafter, target, History(state.tokens, state.table, jnp.array([20]))
     return jax.jit(lambda drafter, *rest: (drafter.block_logits(*rest)[0], drafter.propose(*rest)))(*inputs)
 
 
@@ -106,6 +107,8 @@ def test_default_taps():
         ({"dflash_config": {"mask_token_id": 0, "target_layer_ids": [1, 0]}}, "must increase"),
         ({"dflash_config": {"mask_token_id": 0, "target_layer_ids": [0, 3]}}, "target_layer_ids"),
         ({"dflash_config": {"projector_type": "domino"}}, "domino"),
+        ({"dflash_config": {"shift_label": True}}, "unknown options: shift_label"),
+        ({"is_causal": "false"}, "is_causal must be true or false"),
         ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
         ({"architectures": ["Qwen3DSparkModel"]}, "Qwen3DSparkModel"),
         ({"speculators_model_type": "xpress"}, "xpress"),

@@ -10,7 +10,6 @@ import transformers
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.engine.text import Tokenizer
 from dflash_jax.sampling import Settings
 from tests.doubles import Follower, Table, greedy
 
@@ -74,7 +73,7 @@ def test_a_stream_never_splits_a_character_and_hides_the_stop_token(engine):
 def test_the_first_word_keeps_its_space():
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, unk_token="▁a"))
     core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
-    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=core))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
     engine = dj.Engine(Table.following([1, 0]), tokenizer=tokenizer)
     assert engine.generate(["a"], greedy(3))[0].text == "".join(engine.stream("a", greedy(3))) == " b a b"
 
@@ -126,10 +125,10 @@ def test_many_requests_share_a_small_pool_and_compile_nothing_after_warmup(targe
     "function", [decoding.step, functools.partial(decoding.prefill, chunk=16)], ids=["step", "prefill"]
 )
 def test_donated_pools_are_updated_in_place(target, dflash, function):
-    caches = jax.eval_shape(lambda: decoding.empty_caches(target, dflash, 4096))
+    caches = jax.eval_shape(lambda: decoding.Caches.empty(target, dflash, 4096))
     state = decoding.DecodeState.create(target, dflash, [[1]], Settings.create([greedy(9)], 48), caches=caches)
     memory = jax.jit(function, donate_argnums=2).lower(target, dflash, state).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < caches[1].keys.size * 4 / 2
+    assert memory.temp_size_in_bytes < caches.drafter.keys.size * 4 / 2
 
 
 @pytest.mark.parametrize(
@@ -163,7 +162,7 @@ def test_bad_requests_are_named_and_leave_the_engine_usable(engine, prompts, par
         ([{"content": "hi"}], {}, "role and content"),
         ([{"role": "user", "content": ""}], {}, "empty"),
         ([{"role": "nobody", "content": "hi"}], {}, "no such role"),
-        ([{"role": "user", "content": "hi"}], {"enable_thinkin": False}, "no option 'enable_thinkin'"),
+        ([{"role": "user", "content": "hi"}], {"assistant": False}, "no option 'assistant'"),
     ],
 )
 def test_bad_conversations_are_named(engine, conversation, options, message):
@@ -195,3 +194,25 @@ def test_a_model_without_a_tokenizer_takes_only_ids():
     assert engine.generate([]) == []
     with pytest.raises(ValueError, match="no tokenizer"):
         engine.generate(["a"])
+
+
+def test_a_batch_is_no_wider_than_the_pool_admits():
+    engine = dj.Engine(Table.following([1, 0]), kv_tokens=16, page_size=8)
+    engine.warmup(batch=1)
+    assert [out.compile_seconds for out in engine.generate([[0] * 9] * 5, greedy(2))] == [0] * 5
+
+
+def test_a_state_refuses_pools_or_a_context_that_cannot_hold_it(target, dflash):
+    create = functools.partial(decoding.DecodeState.create, target, dflash, [[1] * 9], Settings.create([greedy(9)], 48))
+    with pytest.raises(ValueError, match="need 5 pages; caches has 4"):
+        create(caches=decoding.Caches.empty(target, dflash, 4, 4))
+    with pytest.raises(ValueError, match=r"max_context .* to 128"):
+        create(max_context=129)
+
+
+def test_x64_is_refused_by_name_and_the_advice_works(engine, chat_model):
+    with jax.enable_x64(True):
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            dj.Engine.from_pretrained(chat_model)
+        with jax.enable_x64(False):
+            assert len(engine.generate(["a"], SEEDED)[0].token_ids) == 60

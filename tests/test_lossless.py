@@ -89,10 +89,8 @@ def test_bfloat16_leaves_the_exact_text_only_at_near_ties(target, dflash):
 
 
 def test_run_under_the_callers_jit_with_pools_full_of_nan(target, dflash, plain):
-    caches = jax.tree.map(lambda x: x * np.nan, decoding.empty_caches(target, dflash, 16, 16))
-    state = decoding.DecodeState.create(
-        target, dflash, PROMPTS, Settings.create(PARAMS, 48), page_size=16, caches=caches
-    )
+    caches = jax.tree.map(lambda x: x * np.nan, decoding.Caches.empty(target, dflash, 16, 16))
+    state = decoding.DecodeState.create(target, dflash, PROMPTS, Settings.create(PARAMS, 48), caches=caches)
     assert jax.jit(decoding.run, static_argnames="chunk")(target, dflash, state, chunk=8).outputs() == plain
 
 
@@ -101,17 +99,14 @@ def test_rounds_leave_the_caches_as_a_prefill_would(target, dflash, plain):
 
     def start(prompts, budget):
         settings = Settings.create([greedy(budget)], 48)
-        state = decoding.DecodeState.create(target, dflash, prompts, settings, max_context=64, page_size=64)
+        state = decoding.DecodeState.create(target, dflash, prompts, settings, max_context=64)
         return jax.jit(decoding.prefill, static_argnums=3)(target, dflash, state, 16)[0]
 
     state, oracle = start(PROMPTS[:1], 33), Scripted(script(plain)[:1], PARENTS, SHIFTS)
     for _ in range(2):
         state, _ = jax.jit(decoding.verify)(target, dflash, state, decoding.propose(target, oracle, state))
     whole = start([PROMPTS[0] + plain[0][:8]], 1)
-    for name in ("target_cache", "drafter_cache"):
-        jax.tree.map(
-            lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), getattr(state, name), getattr(whole, name)
-        )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), state.caches, whole.caches)
 
 
 def test_a_draft_that_overhangs_the_context(target, dflash):

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from dflash_jax.attention import PageTable
 from dflash_jax.models import load_target
+from dflash_jax.models.rope import Rope
 from tests import tiny
 from tests.doubles import relative_error
 
@@ -56,6 +57,15 @@ def test_rope_theta_is_read_from_either_place(tmp_path, target):
     config = {key: value for key, value in tiny.QWEN3.items() if key != "rope_theta"}
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6}
     assert load_target(tiny.write(tmp_path, config)).decoder.config == target.decoder.config
+
+
+def test_rope_scaling_adds_to_rope_parameters():
+    config = tiny.TARGETS["qwen2-yarn"]
+    saved_by_transformers_5 = config | {
+        "rope_theta": None,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100},
+    }
+    assert Rope.from_config(saved_by_transformers_5, 16) == Rope.from_config(config, 16)
 
 
 def test_sharded_bfloat16_files(tmp_path, target):

@@ -65,7 +65,9 @@ def test_the_joint_law_of_three_drafted_tokens(exact):
     p, count = np.array([[0.1, 0.45, 0.45], [0.6, 0.3, 0.1], [0.25, 0.25, 0.5]]), 20_000
     target, drafter = Table(jnp.log(p)), Follower(3)
     settings = Settings.create([dj.SamplingParams(seed=seed, max_new_tokens=4) for seed in range(count)], 3)
-    state = decoding.DecodeState.create(target, drafter, [[0]] * count, settings, page_size=8)
+    state = decoding.DecodeState.create(
+        target, drafter, [[0]] * count, settings, caches=decoding.Caches.empty(target, drafter, count, 8)
+    )
     rule = accept_equal if exact else lambda tree, chosen: accept_equal(tree, chosen) | (tree.depths() == 2)
     outputs = np.array(jax.jit(decoding.run, static_argnums=(3, 4, 5))(target, drafter, state, None, rule, 1).outputs())
     law = [p[0] @ p[:, a] * p[a, b] * p[b, c] for a, b, c in itertools.product(range(3), repeat=3)]

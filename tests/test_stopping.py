@@ -33,10 +33,10 @@ def test_a_stop_token_in_every_slot(counter):
 
 def test_the_cache_ends_at_the_stop_and_later_rounds_change_nothing(counter):
     settings = Settings.create([greedy(9, stop_token_ids=[7])], 40)
-    state = decoding.DecodeState.create(counter, Follower(4), [[3, 4]], settings, page_size=16)
+    state = decoding.DecodeState.create(counter, Follower(4), [[3, 4]], settings)
     state = decoding.run(counter, Follower(4), state)
     assert state.outputs() == [[5, 6, 7]]
-    assert state.target_cache.keys.ravel().tolist() == [3, 4, 5, 6] + [0] * 12
+    assert state.caches.target.keys.ravel().tolist() == [3, 4, 5, 6] + [0] * 124
     later, verdict = decoding.step(counter, Follower(4), state)
     assert verdict.counts.tolist() == [0]
     assert jax.tree.all(jax.tree.map(np.array_equal, later, state))

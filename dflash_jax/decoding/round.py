@@ -8,19 +8,19 @@ from dflash_jax.decoding.state import DecodeState
 from dflash_jax.drafters import Committed, Drafter, History
 from dflash_jax.models import Pending, Target
 from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal, judge
-from dflash_jax.tree import Tree
+from dflash_jax.tree import Tree, pick
 
 
 def prefill(target: Target, drafter: Drafter, state: DecodeState, chunk: int) -> tuple[DecodeState, Verdict]:
     """Commits up to `chunk` more tokens of each prompt. A row that reaches its prompt's end emits its first token."""
     counts = jnp.minimum(state.unread, chunk)
-    tokens = _pick(state.tokens, state.table.next_positions(chunk))
-    pending = target.forward(state.target_cache, state.table, tokens, counts, taps=drafter.taps)
+    tokens = pick(state.tokens, state.table.next_positions(chunk))
+    pending = target.forward(state.caches.target, state.table, tokens, counts, taps=drafter.taps)
 
     last = jnp.maximum(counts - 1, 0)[:, None]
     budgets = jnp.where((counts > 0) & (counts == state.unread), state.settings.max_new_tokens, 0)
-    anchor = Tree(_pick(tokens, last), jnp.zeros_like(last))
-    logits = target.logits(_pick(pending.hidden, last[..., None]))
+    anchor = Tree(pick(tokens, last), jnp.zeros_like(last))
+    logits = target.logits(pick(pending.hidden, last[..., None]))
     verdict = judge(logits, anchor, state.prompt_lengths - 1, budgets, state.settings)
     # This also puts the write after every read of the pool. Otherwise XLA copies the pool to be safe.
     counts = jnp.where(verdict.status == Status.ERROR, 0, counts)
@@ -30,7 +30,7 @@ def prefill(target: Target, drafter: Drafter, state: DecodeState, chunk: int) ->
 def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | None = None) -> Tree:
     """The drafter's tree, or its first `nodes` nodes."""
     history = History(state.tokens, state.table, state.budgets)
-    tree = drafter.propose(state.drafter_cache, target, history)
+    tree = drafter.propose(state.caches.drafter, target, history)
     batch, offered = len(state.tokens), tree.tokens.shape[-1]
     if tree.tokens.shape != (batch, offered) or tree.parents.shape not in ((batch, offered), (1, offered)):
         raise ValueError(
@@ -51,7 +51,7 @@ def verify(
     """Runs the target over `tree`, and commits the accepted path. Finished rows stay as they are."""
     counts = jnp.where(state.budgets > 0, tree.tokens.shape[1], 0)
     pending = target.forward(
-        state.target_cache, state.table, tree.tokens, counts, ancestors=tree.ancestors(), taps=drafter.taps
+        state.caches.target, state.table, tree.tokens, counts, ancestors=tree.ancestors(), taps=drafter.taps
     )
     logits = target.logits(pending.hidden)
     verdict = judge(logits, tree, state.table.lengths, state.budgets, state.settings, accept_rule)
@@ -82,10 +82,6 @@ def run(
     return lax.while_loop(lambda s: s.budgets.any(), lambda s: step(target, drafter, s, nodes, accept_rule)[0], state)
 
 
-def _pick(values: Array, index: Array) -> Array:
-    return jnp.take_along_axis(values, index, axis=1, mode="clip")
-
-
 def _commit(
     target: Target,
     drafter: Drafter,
@@ -102,13 +98,16 @@ def _commit(
     slots = jnp.where(index < verdict.counts[:, None], start + index, max_context)
     tokens = state.tokens.at[jnp.arange(batch)[:, None], slots].set(verdict.tokens, mode="drop")
 
-    taps = pending.taps if path is None else _pick(pending.taps, path[..., None])
-    next_tokens = _pick(tokens, state.table.next_positions(taps.shape[1]) + 1)
+    taps = pending.taps if path is None else pick(pending.taps, path[..., None])
+    next_tokens = pick(tokens, state.table.next_positions(taps.shape[1]) + 1)
+    caches = state.caches.replace(
+        target=target.commit(state.caches.target, state.table, pending, counts, path),
+        drafter=drafter.observe(state.caches.drafter, Committed(taps, next_tokens, counts, state.table)),
+    )
     return state.replace(
         tokens=tokens,
         generated=state.generated + verdict.counts,
         status=jnp.where(state.running, verdict.status, state.status),
         table=state.table.advance(counts),
-        target_cache=target.commit(state.target_cache, state.table, pending, counts, path),
-        drafter_cache=drafter.observe(state.drafter_cache, Committed(taps, next_tokens, counts, state.table)),
+        caches=caches,
     )

@@ -17,8 +17,17 @@ from dflash_jax.models import Target
 from dflash_jax.sampling import Settings, Status
 
 
-def empty_caches(target: Target, drafter: Drafter, pages: int, page_size: int = PAGE_SIZE) -> tuple[Any, Any]:
-    return target.empty_cache(pages, page_size), drafter.empty_cache(pages, page_size)
+class Caches(struct.PyTreeNode):
+    """The target's and the drafter's pools, which share their page ids."""
+
+    target: Any
+    drafter: Any
+    pages: int = struct.field(pytree_node=False)
+    page_size: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, target: Target, drafter: Drafter, pages: int, page_size: int = PAGE_SIZE) -> Self:
+        return cls(target.empty_cache(pages, page_size), drafter.empty_cache(pages, page_size), pages, page_size)
 
 
 class DecodeState(struct.PyTreeNode):
@@ -30,8 +39,7 @@ class DecodeState(struct.PyTreeNode):
     status: Int32[Array, " batch"]
     settings: Settings
     table: PageTable
-    target_cache: Any
-    drafter_cache: Any
+    caches: Caches
 
     @classmethod
     def create(
@@ -42,17 +50,17 @@ class DecodeState(struct.PyTreeNode):
         settings: Settings,
         *,
         max_context: int | None = None,
-        page_size: int = PAGE_SIZE,
-        caches: tuple[Any, Any] | None = None,
+        caches: Caches | None = None,
     ) -> Self:
         """A batch before its prefill, built on the host, with pages for each prompt and its budget.
 
-        `caches` are pools to reuse, from `empty_caches` with the same `page_size`; by default they are made to fit.
+        `caches` are pools to reuse; by default they are made to fit.
         """
         budgets, vocab_size = np.asarray(settings.max_new_tokens), len(target.embedding)
         if settings.is_stop.shape != (len(prompts), vocab_size):
             raise ValueError(f"settings must be for {len(prompts)} prompts and a vocabulary of {vocab_size}")
-        limit = max_context or target.max_context
+        limit = checks.integer("max_context", max_context or target.max_context, 1, target.max_context)
+        page_size = PAGE_SIZE if caches is None else caches.page_size
         checked = [check_prompt(ids, int(n), vocab_size, limit) for ids, n in zip(prompts, budgets, strict=True)]
         lengths = np.array([len(ids) for ids in checked], np.int32)
         tokens = np.zeros((len(prompts), max_context or (lengths + budgets).max()), np.int32)
@@ -62,8 +70,10 @@ class DecodeState(struct.PyTreeNode):
         table = PageTable.consecutive(page_counts, width=-(-tokens.shape[1] // page_size))
         status = np.where(budgets > 0, Status.RUNNING, Status.LENGTH).astype(np.int32)
         tokens, lengths, generated, status = jax.device_put((tokens, lengths, np.zeros_like(lengths), status))
-        caches = caches or empty_caches(target, drafter, max(sum(page_counts), 1), page_size)
-        return cls(tokens, lengths, generated, status, settings, table, *caches)
+        caches = caches or Caches.empty(target, drafter, max(sum(page_counts), 1))
+        if sum(page_counts) > caches.pages:
+            raise ValueError(f"the prompts and their budgets need {sum(page_counts)} pages; caches has {caches.pages}")
+        return cls(tokens, lengths, generated, status, settings, table, caches)
 
     @property
     def running(self) -> Bool[Array, " batch"]:

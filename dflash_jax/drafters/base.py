@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Float, Int32
 
 from dflash_jax.attention import PageTable
 from dflash_jax.models import Target
-from dflash_jax.tree import Tree
+from dflash_jax.tree import Tree, pick
 
 
 class History(struct.PyTreeNode):
@@ -21,7 +20,7 @@ class History(struct.PyTreeNode):
 
     @property
     def anchor(self) -> Int32[Array, " batch"]:
-        return jnp.take_along_axis(self.tokens, self.table.lengths[:, None], axis=1, mode="clip")[:, 0]
+        return pick(self.tokens, self.table.lengths[:, None])[:, 0]
 
 
 class Committed(struct.PyTreeNode):

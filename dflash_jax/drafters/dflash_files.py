@@ -2,7 +2,7 @@
 
 import dataclasses
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,47 +12,34 @@ from jax import Array
 from dflash_jax import checks
 from dflash_jax.drafters.dflash import DFlash, DFlashConfig, context_projection
 from dflash_jax.models import Target
-from dflash_jax.models.checkpoint import Source, Tensors, locate, read_json
+from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.models.decoder import Projection
 from dflash_jax.models.decoder_files import attention_biases, read_decoder, read_decoder_config, size, sliding_layers
 from pallas_kernels import Implementation
 
+_FLAGS = "is_causal", "causal", "use_swa", "sample_from_anchor"
+_DFLASH_KEYS = {
+    *_FLAGS,
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "swa_window_size"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+    *("draft_vocab_size", "target_hidden_size"),
+}
 
-def load_drafter(source: Source, target: Target, *, implementation: Implementation = None) -> DFlash:
+
+def load_drafter(source: Source | Checkpoint, target: Target, *, implementation: Implementation = None) -> DFlash:
     """Loads a hub id or folder in the target's dtype, and refuses a drafter made for another model."""
-    folder = locate(source)
-    drafter = build_dflash(
-        read_json(folder / "config.json"),
-        target,
-        lambda: Tensors(locate(source, weights=True), target.embedding.dtype),
-        implementation,
-    )
-    if (path := folder / "mask_embedding.pt").exists():
-        return drafter.replace(mask_embedding=_read_mask_embedding(path, drafter))
-    return drafter
-
-
-def build_dflash(
-    file_config: Mapping[str, Any],
-    target: Target,
-    open_tensors: Callable[[], Tensors],
-    implementation: Implementation = None,
-) -> DFlash:
-    """Calls `open_tensors` only once the config has proved to fit `target`."""
-    if not isinstance(nested := file_config.get("dflash_config") or {}, dict):
-        raise ValueError(f"dflash_config must be an object, not {nested!r}")
-    options = {name: value for part in (file_config, nested) for name, value in part.items() if value is not None}
-    _refuse_other_layouts(options)
+    checkpoint = Checkpoint.of(source)
+    options = _read_options(checkpoint.config)
     decoder_config = read_decoder_config(options, implementation)
     causal = sliding_layers(options)
     if options.get("use_swa"):
-        window = size(options, "swa_window_size", options.get("sliding_window"))
+        window = size(options, "sliding_window")
         decoder_config = dataclasses.replace(decoder_config, windows=(window,) * len(causal))
         causal = [False] * len(causal)
     config = _read_config(options, target, causal)
     config.check(target)
 
-    tensors, hidden, vocab = open_tensors(), decoder_config.hidden_size, config.vocab_size
+    tensors, hidden, vocab = checkpoint.tensors(target.embedding.dtype), decoder_config.hidden_size, config.vocab_size
     decoder = read_decoder(tensors, "", decoder_config, head_norms=True, biased=attention_biases(options))
     fc = Projection(tensors.take("fc.weight", hidden, len(config.taps) * config.target_hidden_size))
     drafter = DFlash(decoder, fc, tensors.take("hidden_norm.weight", hidden), context_projection(decoder), config)
@@ -66,7 +53,22 @@ def build_dflash(
         drafter = drafter.replace(head_token_ids=offsets + jnp.arange(draft_vocab))
     # Trainers often save frozen copies of the target's tensors.
     tensors.finish(unused=("embed_tokens.weight", "lm_head.weight", "verifier_norm.weight", "t2d"))
+    if (path := checkpoint.folder / "mask_embedding.pt").exists():
+        drafter = drafter.replace(mask_embedding=_read_mask_embedding(path, drafter))
     return drafter
+
+
+def _read_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with `dflash_config` laid over it."""
+    if not isinstance(nested := config.get("dflash_config") or {}, dict):
+        raise ValueError(f"dflash_config must be an object, not {nested!r}")
+    options = {name: value for part in (config, nested) for name, value in part.items() if value is not None}
+    _refuse_other_layouts(options)
+    if unknown := sorted(name for name in nested.keys() - _DFLASH_KEYS if nested[name] is not None):
+        raise ValueError(f"dflash_config has unknown options: {', '.join(unknown)}")
+    for name in _FLAGS:
+        checks.flag(name, options.get(name, False))
+    return options | ({"sliding_window": options["swa_window_size"]} if "swa_window_size" in options else {})
 
 
 def _refuse_other_layouts(options: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from flax import struct
 from dflash_jax import checks
 from dflash_jax.drafters.base import Drafter, History
 from dflash_jax.models import Target
-from dflash_jax.tree import Tree
+from dflash_jax.tree import Tree, pick
 
 
 class NGram(Drafter):
@@ -24,11 +24,11 @@ class NGram(Drafter):
         position = jnp.arange(tokens.shape[1])
         matching, matched = position < anchor_at, jnp.zeros_like(tokens)
         for back in range(self.max_match):
-            wanted = jnp.take_along_axis(tokens, anchor_at - back, axis=1, mode="clip")
+            wanted = pick(tokens, anchor_at - back)
             matching &= (position >= back) & (jnp.roll(tokens, back, axis=1) == wanted)
             matched += matching
         best = jnp.where(position < anchor_at, matched * len(position) + position, 0).max(axis=1, keepdims=True)
         match_at = best % len(position)
         # A copy that reaches the anchor starts over, which continues a repeating pattern.
         source = match_at + 1 + jnp.arange(self.nodes - 1) % jnp.maximum(anchor_at - match_at, 1)
-        return Tree.chain(history.anchor, jnp.take_along_axis(tokens, source, axis=1, mode="clip"))
+        return Tree.chain(history.anchor, pick(tokens, source))

@@ -1,6 +1,7 @@
 """The front door: prompts in, completions out."""
 
 import functools
+import inspect
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from dflash_jax.engine.runner import Runner
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
 from dflash_jax.models import Target, load_target
-from dflash_jax.models.checkpoint import Source, locate, read_generation_config
+from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, Settings, accept_equal
 from pallas_kernels import Implementation
 from pallas_kernels.backend import on_gpu
@@ -34,7 +35,8 @@ class Engine:
     Args:
         target: The model, such as one from `load_target`.
         drafter: None decodes plainly.
-        tokenizer: Without one, prompts are ids and completions have no text.
+        tokenizer: A transformers tokenizer, or another engine's. Without one,
+            prompts are ids and completions have no text.
         generation_config: The model's `generation_config.json`: its stop tokens and default settings.
         tree: Nodes to verify in a round, the anchor included. None takes all that the drafter proposes, and so
             does "auto", except that it keeps n-gram drafts short on a CPU.
@@ -51,7 +53,7 @@ class Engine:
         target: Target,
         drafter: Drafter | None = None,
         *,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: Any = None,
         generation_config: Mapping[str, Any] | None = None,
         tree: int | Literal["auto"] | None = "auto",
         accept_rule: AcceptRule = accept_equal,
@@ -69,7 +71,8 @@ class Engine:
         drafter.check(target)
         for tap in drafter.taps:
             checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
-        self.target, self.drafter, self.tokenizer = target, drafter, tokenizer
+        self.target, self.drafter = target, drafter
+        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
         self.limits = Limits.choose(
             target,
@@ -80,12 +83,13 @@ class Engine:
             kv_tokens=kv_tokens,
             page_size=page_size,
         )
-        eos = self.generation_config.get("eos_token_id")
+        vocab_size, eos = len(target.embedding), self.generation_config.get("eos_token_id")
+        eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
         make_settings = functools.partial(
             Settings.create,
-            vocab_size=len(target.embedding),
-            eos_token_ids=[] if eos is None else eos if isinstance(eos, list) else [eos],
-            real_tokens=tokenizer.size if tokenizer else None,
+            vocab_size=vocab_size,
+            eos_token_ids=[checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos],
+            real_tokens=self.tokenizer.size if self.tokenizer else None,
         )
         programs = Programs(target, drafter, _auto_nodes(drafter) if tree == "auto" else tree, accept_rule)
         self._runner = Runner(programs, self.limits, make_settings)
@@ -93,7 +97,7 @@ class Engine:
     @classmethod
     def from_pretrained(
         cls,
-        model: Source,
+        model: Source | Checkpoint,
         *,
         drafter: Source | Drafter | None = "auto",
         dtype: DTypeLike | None = None,
@@ -111,15 +115,16 @@ class Engine:
         """
         if drafter == "mtp":
             raise ValueError("drafter='mtp' needs a multi-token prediction head, which no supported target has")
-        target = load_target(model, dtype=dtype, implementation=implementation)
+        inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
+        checkpoint = Checkpoint.of(model)
+        target = load_target(checkpoint, dtype=dtype, implementation=implementation)
         if drafter in ("auto", "ngram"):
             drafter = NGram()
         elif isinstance(drafter, str | os.PathLike):
             drafter = load_drafter(drafter, target, implementation=implementation)
-        folder = locate(model)
         files: dict[str, Any] = {
-            "tokenizer": Tokenizer.load(folder),
-            "generation_config": read_generation_config(folder),
+            "tokenizer": Tokenizer.load(checkpoint.folder),
+            "generation_config": checkpoint.generation_config(),
         }
         return cls(target, drafter, **files | options)
 
@@ -136,7 +141,7 @@ class Engine:
         [request] = self._requests([prompt], params, functools.partial(self.encode, **options))
         return Stream(self._runner, request, self._require_tokenizer())
 
-    def encode(self, prompt: Prompt | Conversation, **options: Any) -> Sequence[int]:
+    def encode(self, prompt: Prompt | Conversation, /, **options: Any) -> Sequence[int]:
         """The ids of a raw prompt, or of a conversation with its template `options`."""
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             return self._encode_chat(prompt, **options)
@@ -147,7 +152,7 @@ class Engine:
         return cast(Sequence[int], prompt)
 
     def warmup(self, batch: int = 1, prompt_length: int | None = None) -> None:
-        """Compiles all that a call with `batch` prompts of up to `prompt_length` tokens (default: any) needs."""
+        """Compiles what `batch` prompts need to run together, at up to `prompt_length` tokens (default: any)."""
         longest = (
             self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
         )
@@ -159,7 +164,7 @@ class Engine:
             raise ValueError("this model has no tokenizer.json, so it works with token ids only")
         return self.tokenizer
 
-    def _encode_chat(self, conversation: Any, **options: Any) -> list[int]:
+    def _encode_chat(self, conversation: Any, /, **options: Any) -> list[int]:
         return self._require_tokenizer().encode_chat(conversation, self.limits.max_context, options)
 
     def _requests(self, prompts: Sequence[Any], params: Params, encode: Callable[..., Sequence[int]]) -> list[Request]:

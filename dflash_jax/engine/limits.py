@@ -7,7 +7,7 @@ import jax
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
-from dflash_jax.decoding import empty_caches
+from dflash_jax.decoding import Caches
 from dflash_jax.drafters import Drafter
 from dflash_jax.models import Target
 from pallas_kernels.backend import on_gpu
@@ -47,7 +47,7 @@ class Limits:
         if context > target.max_context:
             raise ValueError(f"max_context={context} exceeds the model's limit of {target.max_context}")
 
-        one_page = jax.eval_shape(lambda: empty_caches(target, drafter, 1, page_size))
+        one_page = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, page_size))
         page_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_page))
         free, context_pages = _free_bytes(target), -(-context // page_size)
         spare = _HOST_POOL_BYTES if free is None else int(free * _SHARE_OF_FREE_MEMORY)

@@ -1,7 +1,6 @@
 """Between text and token ids."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -40,20 +39,20 @@ class Tokenizer:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def encode_chat(self, conversation: Conversation, max_context: int, options: Mapping[str, Any]) -> list[int]:
-        from jinja2 import TemplateError
+        import jinja2
 
-        _check_conversation(conversation)
+        check_conversation(conversation)
         if not self._tokenizer.chat_template:
             raise ValueError("the model has no chat template; use generate (on the command line, --raw)")
         template = self._tokenizer.get_chat_template(tools=options.get("tools"))
-        for name in options:
-            if name not in re.findall(r"\w+", template) and name != "continue_final_message":
-                raise ValueError(f"the model's chat template has no option {name!r}")
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
+            names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+            if unknown := options.keys() - names - {"continue_final_message"}:
+                raise ValueError(f"it has no option {min(unknown)!r}")
+            options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
             text = self._tokenizer.apply_chat_template(list(conversation), tokenize=False, **options)
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refused the conversation: {error}") from error
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the model's chat template failed: {error}") from error
         return self.encode(text, max_context, add_special_tokens=False)
 
     def decode_after(self, before: list[int], ids: list[int]) -> str:
@@ -65,7 +64,7 @@ class Tokenizer:
         return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (characters are meant)
 
 
-def _check_conversation(conversation: Any) -> None:
+def check_conversation(conversation: Any) -> None:
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise ValueError(f"a conversation must be a non-empty list of messages, not {str(conversation)[:60]!r}")
     for message in conversation:

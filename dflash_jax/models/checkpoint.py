@@ -17,23 +17,41 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "mask_embedding.pt"]
 
 
-def locate(source: Source, *, weights: bool = False) -> Path:
-    """The folder for a path or hub id. Weights are downloaded only when asked for, so a bad config fails early."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
-        raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
-    import huggingface_hub  # Slow to import, and folders don't need it.
+class Checkpoint:
+    """A folder or hub id. Weights are downloaded only when opened, so a config that cannot work fails early."""
 
-    patterns = ["model*.safetensors"] if weights else _SMALL_FILES
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, ignore_patterns="*/*")
-        )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise FileNotFoundError(f"{source} is not a folder, and the hub did not provide it: {reason}") from error
+    def __init__(self, source: Source) -> None:
+        self._source, self.folder = source, Path(source).expanduser()
+        if self.folder.is_file():
+            raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
+        self._on_hub = not self.folder.is_dir()
+        self._download(_SMALL_FILES)
+        self.config = read_json(self.folder / "config.json")
+
+    @classmethod
+    def of(cls, source: "Source | Checkpoint") -> "Checkpoint":
+        return source if isinstance(source, Checkpoint) else cls(source)
+
+    def generation_config(self) -> dict[str, Any]:
+        """The model's recommended settings. Its stop tokens come from `config.json` unless it names its own."""
+        path = self.folder / "generation_config.json"
+        return {"eos_token_id": self.config.get("eos_token_id")} | (read_json(path) if path.exists() else {})
+
+    def tensors(self, dtype: DTypeLike) -> "Tensors":
+        self._download([*_SMALL_FILES, "model*.safetensors"])
+        return Tensors(self.folder, dtype)
+
+    def _download(self, patterns: list[str]) -> None:
+        if not self._on_hub:
+            return
+        from huggingface_hub import snapshot_download  # Slow to import, and folders don't need it.
+
+        try:
+            self.folder = Path(snapshot_download(str(self._source), allow_patterns=patterns, ignore_patterns="*/*"))
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            message = f"{self._source} is not a folder, and the hub did not provide it: {reason}"
+            raise FileNotFoundError(message) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,13 +62,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
-
-
-def read_generation_config(folder: Path) -> dict[str, Any]:
-    """The model's recommended settings. Its stop tokens come from `config.json` unless it names its own."""
-    path = folder / "generation_config.json"
-    fallback = {"eos_token_id": read_json(folder / "config.json").get("eos_token_id")}
-    return fallback | (read_json(path) if path.exists() else {})
 
 
 class Tensors:

@@ -22,7 +22,8 @@ def sliding_layers(config: Mapping[str, Any]) -> list[bool]:
     layers = size(config, "num_hidden_layers")
     if (kinds := config.get("layer_types")) is None:
         slides = config.get("use_sliding_window") and config.get("sliding_window")
-        return [bool(slides) and layer >= config.get("max_window_layers", 28) for layer in range(layers)]
+        first = checks.integer("max_window_layers", config.get("max_window_layers", 28), 0) if slides else layers
+        return [layer >= first for layer in range(layers)]
     known = "full_attention", "sliding_attention"
     if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in known for kind in kinds):
         raise ValueError(f"layer_types must give {' or '.join(known)} for each of {layers} layers, not {kinds}")

@@ -1,12 +1,9 @@
 """Loads Llama, Qwen2 and Qwen3 checkpoints."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from dflash_jax.models.checkpoint import Source, Tensors, locate, read_json
+from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.models.decoder_files import attention_biases, read_decoder, read_decoder_config, size
 from dflash_jax.models.llama import Llama
 from pallas_kernels import Implementation, backend
@@ -14,21 +11,17 @@ from pallas_kernels import Implementation, backend
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 
 
-def load_target(source: Source, *, dtype: DTypeLike | None = None, implementation: Implementation = None) -> Llama:
+def load_target(
+    source: Source | Checkpoint, *, dtype: DTypeLike | None = None, implementation: Implementation = None
+) -> Llama:
     """Loads a hub id or folder. `dtype` defaults to bfloat16 on a GPU and float32 elsewhere."""
     if dtype is None:
         dtype = "bfloat16" if backend.on_gpu() else "float32"
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
         raise ValueError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}")
     backend.uses_triton(implementation)
-    config = read_json(locate(source) / "config.json")
-    return build_llama(config, lambda: Tensors(locate(source, weights=True), jnp.dtype(dtype)), implementation)
-
-
-def build_llama(
-    config: Mapping[str, Any], open_tensors: Callable[[], Tensors], implementation: Implementation = None
-) -> Llama:
-    """Calls `open_tensors` only once the config has proved usable."""
+    checkpoint = Checkpoint.of(source)
+    config = checkpoint.config
     family = str(config.get("model_type"))
     architectures = config.get("architectures") or [_ARCHITECTURES.get(family)]
     if family not in _ARCHITECTURES or architectures != [_ARCHITECTURES[family]]:
@@ -42,7 +35,7 @@ def build_llama(
     if config.get("mlp_bias"):
         biased += ("gate", "up", "down")
 
-    tensors, tied = open_tensors(), config.get("tie_word_embeddings", False)
+    tensors, tied = checkpoint.tensors(jnp.dtype(dtype)), config.get("tie_word_embeddings", False)
     embedding = tensors.take("model.embed_tokens.weight", *table)
     head = tensors.take("lm_head.weight", *table) if not tied or "lm_head.weight" in tensors else None
     # Some tied checkpoints store the matrix twice. As in transformers, a head that differs is used.

@@ -12,6 +12,8 @@ from jaxtyping import Float32, Int32
 
 from dflash_jax import checks
 
+_TOP_LEVEL = "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"
+
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
@@ -22,12 +24,15 @@ class Rope:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_dim: int) -> Self:
         """Reads a Hugging Face config, whether it has `rope_theta` and `rope_scaling` or `rope_parameters`."""
-        nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
-            raise ValueError(f"RoPE settings must be one flat object, not {nested!r}")
         limit = checks.integer("max_position_embeddings", config.get("max_position_embeddings"), 1)
         options: dict[str, Any] = {"rope_theta": 10_000, "original_max_position_embeddings": limit}
-        options |= {name: value for source in (config, nested) for name, value in source.items() if value is not None}
+        # Users turn YaRN on by adding `rope_scaling`, so it adds to `rope_parameters` rather than replacing it.
+        options |= {name: config[name] for name in _TOP_LEVEL if config.get(name) is not None}
+        for nested in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
+            if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+                raise ValueError(f"RoPE settings must be one flat object, not {nested!r}")
+            nested = {"rope_type": nested.get("type")} | nested
+            options |= {name: value for name, value in nested.items() if value is not None}
         if options.get("partial_rotary_factor", 1) != 1:
             raise ValueError("partial_rotary_factor is not supported")
 
@@ -37,7 +42,7 @@ class Rope:
         theta, original = option("rope_theta"), option("original_max_position_embeddings")
         frequencies, amplitude = theta ** (-np.arange(0, head_dim, 2) / head_dim), 1.0
         # Slow channels are stretched by `factor`, fast ones kept, and those between blended.
-        match kind := options.get("rope_type", options.get("type", "default")):
+        match kind := options.get("rope_type", "default"):
             case "default":
                 factor, stretched = 1.0, np.zeros_like(frequencies)
             case "llama3":

@@ -44,8 +44,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if not isinstance(self.stop_token_ids, Iterable):
             raise ValueError(f"stop_token_ids must be a list of ids, not {self.stop_token_ids!r}")
-        if not isinstance(self.ignore_eos, bool):
-            raise ValueError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        checks.flag("ignore_eos", self.ignore_eos)
         checked = {
             "max_new_tokens": checks.integer("max_new_tokens", self.max_new_tokens, 0, 2**31 - 1),
             "temperature": checks.number("temperature", self.temperature, 0, 1_000_000),

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int32
 
 from dflash_jax.sampling.draw import draw
 from dflash_jax.sampling.settings import Settings
-from dflash_jax.tree import Tree
+from dflash_jax.tree import Tree, pick
 
 # Given a draft and the token that the target chose after each node, says which nodes are accepted.
 type AcceptRule = Callable[[Tree, Int32[Array, "batch nodes"]], Bool[Array, "batch nodes"]]
@@ -34,7 +34,7 @@ class Verdict(struct.PyTreeNode):
 
 def accept_equal(tree: Tree, chosen: Int32[Array, "batch nodes"]) -> Bool[Array, "batch nodes"]:
     """Accepts a node that holds the target's own choice, so no draft can change the text."""
-    return tree.tokens == jnp.take_along_axis(chosen, tree.parents, axis=1, mode="clip")
+    return tree.tokens == pick(chosen, tree.parents)
 
 
 def judge(
@@ -46,9 +46,6 @@ def judge(
     accept_rule: AcceptRule = accept_equal,
 ) -> Verdict:
     """Follows the accepted path, and cuts it after a stop token, at the budget, or before broken logits."""
-
-    def pick(values: Array, index: Array) -> Array:
-        return jnp.take_along_axis(values, index, axis=1, mode="clip")
 
     def first(where: Array) -> Array:
         return jnp.where(where, step, len(step) + 1).min(axis=1)
