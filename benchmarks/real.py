@@ -21,6 +21,7 @@ def measure(model, drafter, prompts, count, tokens):
         whole, decoding = time.perf_counter() - started, sum(out.decode_seconds for out in outs)
         rounds = [length for out in outs for length in out.accept_lengths]
         w.report(f"{name}, round (ms)", decoding / len(rounds) * 1e3)
+        w.report(f"{name}, whole calls over rounds (ms)", whole / len(rounds) * 1e3)
         w.report(f"{name}, tokens a round", sum(rounds) / len(rounds))
         w.report(f"{name}, decode (tokens/s)", sum(rounds) / decoding)
         w.report(f"{name}, whole calls (tokens/s)", sum(len(out.token_ids) for out in outs) / whole)
