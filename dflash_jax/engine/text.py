@@ -39,16 +39,12 @@ class Tokenizer:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def encode_chat(self, conversation: Conversation, max_context: int, options: Mapping[str, Any]) -> list[int]:
-        import jinja2
-
         check_conversation(conversation)
         if not self._tokenizer.chat_template:
             raise ValueError("the model has no chat template; use generate (on the command line, --raw)")
         template = self._tokenizer.get_chat_template(tools=options.get("tools"))
         try:
-            names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
-            if unknown := options.keys() - names - {"continue_final_message"}:
-                raise ValueError(f"it has no option {min(unknown)!r}")
+            _check_options(template, options)
             options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
             text = self._tokenizer.apply_chat_template(list(conversation), tokenize=False, **options)
         except Exception as error:  # A template is a program, and can raise anything.
@@ -72,3 +68,13 @@ def check_conversation(conversation: Any) -> None:
             raise ValueError(f"a message must have a role and content, not {str(message)[:60]!r}")
     if all(message.get("content") == "" for message in conversation):
         raise ValueError("the prompt is empty")
+
+
+def _check_options(template: str, options: Mapping[str, Any]) -> None:
+    """Jinja would ignore an option that the template never uses."""
+    if wanted := options.keys() - {"continue_final_message"}:
+        import jinja2
+
+        names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+        if unknown := wanted - names:
+            raise ValueError(f"it has no option {min(unknown)!r}")

@@ -26,8 +26,8 @@ class Rope:
         """Reads a Hugging Face config, whether it has `rope_theta` and `rope_scaling` or `rope_parameters`."""
         limit = checks.integer("max_position_embeddings", config.get("max_position_embeddings"), 1)
         options: dict[str, Any] = {"rope_theta": 10_000, "original_max_position_embeddings": limit}
-        # Users turn YaRN on by adding `rope_scaling`, so it adds to `rope_parameters` rather than replacing it.
         options |= {name: config[name] for name in _TOP_LEVEL if config.get(name) is not None}
+        # Users turn YaRN on by adding `rope_scaling`, so it adds to `rope_parameters` rather than replacing it.
         for nested in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
             if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
                 raise ValueError(f"RoPE settings must be one flat object, not {nested!r}")
