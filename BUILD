@@ -34,8 +34,8 @@ py_library(
 
 py_binary(
     name = "dflash-jax",
-    srcs = ["dflash_jax/cli.py"],
-    main = "dflash_jax/cli.py",
+    srcs = ["dflash_jax/cli/__main__.py"],
+    main = "dflash_jax/cli/__main__.py",
     deps = [":library"],
 )
 

@@ -1,14 +1,13 @@
 """Paged attention, timed without dispatch: many dependent calls in one program."""
 
 import functools
-import statistics
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import workloads as w
+from benchmarks.timing import median_seconds
 from dflash_jax.attention import paged_attention
 
 
@@ -20,16 +19,6 @@ def make_inputs(batch, queries, keys):
     arrays = [jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)]
     pages = np.random.default_rng(0).permutation(batch * width).reshape(batch, width)
     return *arrays, jnp.asarray(pages, jnp.int32), jnp.full(batch, keys - queries, jnp.int32)
-
-
-def median_seconds(program, *inputs):
-    def sample():
-        started = time.perf_counter()
-        jax.block_until_ready([program(*inputs) for _ in range(10)])
-        return (time.perf_counter() - started) / 10
-
-    sample()
-    return statistics.median(sample() for _ in range(7))
 
 
 def repeat(layers, calls, queries, *rest):

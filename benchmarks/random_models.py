@@ -48,4 +48,6 @@ def random_models(model):
 
 def forced_engine(target, drafter):
     """Random weights accept nothing, so this engine accepts a fixed number of tokens a round."""
-    return dj.Engine(target, drafter, tree=None, accept_rule=lambda tree, chosen: tree.depths() < w.ACCEPTED)
+    return dj.Engine(
+        target, drafter, tree=None, accept_rule=lambda tree, choices: (tree.depths() < w.ACCEPTED, choices.tokens)
+    )

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import numpy as np
+
 PAGE_SIZE = 128
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 # Batch, queries, keys. The keys include the queries' own.
@@ -47,6 +49,41 @@ MODELS = {"4B": (QWEN3_4B, 5, [1, 9, 17, 25, 33], 1024), "SmolLM2": (SMOLLM2, 3,
 NODES, ACCEPTED = 16, 5
 BATCHES = {"4B": (1, 8), "SmolLM2": (1,)}
 CPU_PROMPTS, CPU_TOKENS = 16, 128
+
+VOCAB = QWEN3_4B["vocab_size"]
+SAMPLING_ROWS = 1, 16, 64, 256, 1024
+PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.2}
+_BOTH, _TOP_P = {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}
+# The kind of logits, and the filters.
+SAMPLING = [
+    ("normal", _BOTH),
+    ("normal", _TOP_P),
+    ("normal", {"top_k": 1000, "top_p": 0.9}),
+    *((kind, filters) for kind in ("flat", "nearly flat", "real") for filters in (_BOTH, _TOP_P)),
+    ("real", {"top_k": 1000, "top_p": 0.9}),
+]
+
+
+def sampling_inputs(kind, rows, real_logits):
+    """Logits [requests, nodes, vocab], and each request's 512 output tokens and 16 biases."""
+    random, nodes = np.random.default_rng(0), min(rows, NODES)
+    if kind == "real":
+        logits = np.load(real_logits, mmap_mode="r")[:rows].astype(np.float32)
+    else:
+        deviation = {"normal": 3, "nearly flat": 0.01, "flat": 0}[kind]
+        logits = random.standard_normal((rows, VOCAB), np.float32) * deviation
+    ids = random.integers(logits.shape[-1], size=(rows // nodes, 512 + 16)).tolist()
+    # Only downwards, so that a flat row stays flat at the top.
+    biases = [dict.fromkeys(each[512:], -1.0) for each in ids]
+    return logits.reshape(-1, nodes, logits.shape[-1]), [each[:512] for each in ids], biases
+
+
+def sampling_cases(real_logits):
+    return [(kind, filters) for kind, filters in SAMPLING if real_logits or kind != "real"]
+
+
+def sampling_label(kind, filters, rows):
+    return f"{kind}, {', '.join(f'{name} {value}' for name, value in filters.items())}, {rows} rows (us)"
 
 
 def attention_label(batch, queries, keys):

@@ -2,7 +2,7 @@
 
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine import Completion, Engine
-from dflash_jax.sampling import SamplingParams
+from dflash_jax.sampling import CoinRule, SamplingParams
 from dflash_jax.tree import Tree
 
-__all__ = ["Completion", "Drafter", "Engine", "SamplingParams", "Tree"]
+__all__ = ["CoinRule", "Completion", "Drafter", "Engine", "SamplingParams", "Tree"]

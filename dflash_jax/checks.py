@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
@@ -21,6 +23,22 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}")
     return value
+
+
+def prompt(ids: Any, budget: int, vocab_size: int, max_context: int | None = None, name: str = "prompt") -> np.ndarray:
+    """The ids as an array. They are checked here because a device would clamp a bad one without a word."""
+    array = np.asarray(ids)
+    if array.size == 0:
+        raise ValueError(f"the {name} is empty")
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise ValueError(f"a {name} must be a text or a flat list of integer ids, not {str(ids)[:60]}")
+    if max_context is not None and len(array) + budget > max_context:
+        raise ValueError(
+            f"the {name}'s {len(array)} tokens and max_new_tokens={budget} exceed max_context={max_context}"
+        )
+    for extreme in (array.min(), array.max()):
+        integer("a token id in this model's vocabulary", int(extreme), 0, vocab_size - 1)
+    return array
 
 
 def _span(low: float, high: float) -> str:

@@ -5,7 +5,7 @@ from typing import Self
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Int32, Shaped
+from jaxtyping import Bool, Float, Int32, Shaped
 
 
 def pick(values: Shaped[Array, "batch size *rest"], index: Int32[Array, "batch picks *ones"]) -> Array:
@@ -18,6 +18,8 @@ class Tree(struct.PyTreeNode):
 
     tokens: Int32[Array, "batch nodes"]
     parents: Int32[Array, "#batch nodes"]
+    # The distribution that each node's token was drawn from, if it was drawn. Only the coin rule reads it.
+    probs: Float[Array, "batch nodes vocab"] | None = None
 
     @classmethod
     def chain(cls, anchor: Int32[Array, " batch"], drafts: Int32[Array, "batch drafts"]) -> Self:

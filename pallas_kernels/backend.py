@@ -86,3 +86,14 @@ def exp2(x: Array) -> Array:
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
     code = "ex2.approx.ftz.f32 $0, $1;"
     return triton.elementwise_inline_asm(code, args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[like])[0]
+
+
+def barrier() -> None:
+    """Orders a program's writes to memory before its other threads' reads."""
+    if on_gpu():
+        triton.debug_barrier()
+
+
+def only_if[Result](condition: Array, compute: Callable[[], Result], otherwise: Any) -> Result:
+    """`compute()`, or else the floats `otherwise`. Triton cannot return a bare constant from a branch."""
+    return lax.cond(condition, compute, lambda: jax.tree.map(lambda value: jnp.float32(value) + 0, otherwise))

@@ -6,7 +6,7 @@ import numpy as np
 from flax import struct
 
 import dflash_jax as dj
-from dflash_jax.attention import KVCache
+from dflash_jax.attention import KVCache, PageTable
 from dflash_jax.models import Pending
 
 
@@ -16,6 +16,12 @@ def greedy(max_new_tokens, **options):
 
 def relative_error(actual, expected):
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+@jax.jit
+def one_pass_logits(target, tokens):
+    table, counts = PageTable(jnp.zeros((len(tokens), 1), int), jnp.zeros(len(tokens), int)), jnp.full(len(tokens), 64)
+    return target.logits(target.forward(target.empty_cache(1, 16), table, tokens, counts).hidden)
 
 
 class Table(struct.PyTreeNode):

@@ -1,13 +1,16 @@
 import json
+import math
 import os
 import re
-import shutil
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+import dflash_jax as dj
 from dflash_jax import cli
+from dflash_jax.cli.sampling_flags import SamplingFlags
 from dflash_jax.engine.prompts import read_prompts
 
 MESSAGES = [{"role": "user", "content": "b"}]
@@ -44,13 +47,56 @@ def test_a_prompts_file_gives_one_completion_a_line(generate, tmp_path):
     assert text == second["text"] + "\n"
 
 
-def test_temperature_replaces_the_models_sampling_but_not_its_length(chat_model, tmp_path, capsys):
-    folder = shutil.copytree(chat_model, tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 20, "max_new_tokens": 3}')
-    with pytest.raises(ValueError, match="top_k"):
-        cli.Generate("a", model=str(folder)).run()
-    cli.Generate("a", model=str(folder), temperature=0, json=True).run()
-    assert len(json.loads(capsys.readouterr().out)["token_ids"]) == 3
+@pytest.mark.parametrize(
+    ("config", "flags", "expected"),
+    [
+        ({"do_sample": True, "top_k": 20, "max_new_tokens": 3}, {"top_p": 0.5}, {"top_k": 20, "max_new_tokens": 3}),
+        ({"repetition_penalty": 2}, {"stop": ("a",)}, {"temperature": 0, "repetition_penalty": 2}),
+        ({}, {"min_p": 0.1}, {"temperature": 1}),
+        ({"min_new_tokens": 300}, {"max_new_tokens": 400}, {"temperature": 0, "min_new_tokens": 300}),
+    ],
+)
+def test_each_flag_overrides_one_of_the_models_settings(config, flags, expected):
+    assert SamplingFlags(**flags).over(config) == dj.SamplingParams(**flags, **expected)
+
+
+def test_the_models_settings_can_be_ignored():
+    config = {"num_beams": 4, "max_new_tokens": 3}
+    with pytest.raises(ValueError, match=r"num_beams.*--no-model-defaults"):
+        SamplingFlags().over(config)
+    assert SamplingFlags(no_model_defaults=True).over(config) == dj.SamplingParams()
+
+
+def test_every_setting_has_a_flag_that_reaches_the_engine(generate, chat_model):
+    params = dj.SamplingParams(
+        **{"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "min_keep": 2, "seed": 3, "logprobs": True},
+        **{"repetition_penalty": 1.3, "penalize_prompt": False, "frequency_penalty": 0.2, "presence_penalty": -0.3},
+        **{"window_penalty": 1.2, "penalty_window": 3, "logit_bias": {70: 2, 71: -math.inf}, "guidance_scale": 2},
+        **{"allowed_ranges": [(0, 80), (85, 258)], "regex": "[a-z ]+", "stop": ["zz", "q q"], "stop_token_ids": [65]},
+        **{"ignore_eos": True, "min_new_tokens": 5, "max_new_tokens": 9},
+    )
+    flags = (
+        "--temperature 0.8 --top-k 40 --top-p 0.9 --min-p 0.01 --min-keep 2 --seed 3 --logprobs --guidance-scale 2 "
+        "--repetition-penalty 1.3 --no-penalize-prompt --frequency-penalty 0.2 --presence-penalty -0.3 "
+        """--window-penalty 1.2 --penalty-window 3 --logit-bias '{"70": 2, "71": -Infinity}' --regex '[a-z ]+' """
+        "--allowed-ranges 0 80 85 258 --stop zz 'q q' --stop-token-ids 65 --ignore-eos --min-new-tokens 5 "
+        "--negative-prompt no --raw --json --dtype float32"
+    )
+    printed = json.loads(generate("yes", *shlex.split(flags))[1])
+    [out] = dj.Engine.from_pretrained(chat_model, dtype="float32").generate(["yes"], params, negative_prompts=["no"])
+    assert (printed["token_ids"], printed["logprobs"]) == (out.token_ids, pytest.approx(out.logprobs))
+    names = {name.removeprefix("no_") for name in vars(SamplingFlags())}
+    assert names == {*vars(params), "model_defaults"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_file_as_people_save_it(tmp_path, encoding):
+    (tmp_path / "schema.json").write_bytes('{\r\n"const": "é"}\r\n'.encode(encoding))
+    assert json.loads(SamplingFlags(json_schema=str(tmp_path / "schema.json")).over({}).json_schema) == {"const": "é"}
+
+
+def test_a_lossy_rule_says_so(generate):
+    assert generate("a", "--accept-rule", "coin", "--threshold-acc", 0.5)[2].endswith(", lossy\n")
 
 
 @pytest.mark.parametrize(
@@ -60,6 +106,12 @@ def test_temperature_replaces_the_models_sampling_but_not_its_length(chat_model,
         ([""], "empty"),
         (["a" * 200], "max_context=128"),
         (["a", "--temperature", -1], "temperature"),
+        (["a", "--guidance-scale", 2], "--negative-prompt"),
+        (["a", "--negative-prompt", "b"], "--guidance-scale"),
+        (["a", "--threshold-acc", 0.5], "--accept-rule coin"),
+        (["a", "--logit-bias", "[1]"], "--logit-bias must be a JSON object"),
+        (["a", "--json-schema", "missing.json"], "missing.json"),
+        (["a", "--logprobs"], "needs --json"),
         (["a", "--tree", 0], "tree"),
         (["a", "--template-options", "thinking"], "JSON object"),
         (["None", "--tree", "None", "--template-options", '{"prompt": 1}'], "no option 'prompt'"),

@@ -9,7 +9,6 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.attention import paged_attention
-from dflash_jax.sampling import Settings
 
 
 def lower(function, *arguments, card="NVIDIA H100"):
@@ -32,7 +31,7 @@ def test_attention(new, dim, page_size, window, card):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
     models = jax.tree.map(lambda x: x.astype(dtype), (target, dflash))
-    state = decoding.DecodeState.create(*models, [[1, 2]], Settings.create([dj.SamplingParams(max_new_tokens=99)], 48))
+    state = decoding.DecodeState.create(*models, [[1, 2]], dj.SamplingParams(max_new_tokens=99))
     text = lower(decoding.run, *models, state)
-    for kernel in ("paged_attention", "merge_attention", "rotate_qkv", "linear"):
+    for kernel in ("paged_attention", "merge_attention", "rotate_qkv", "linear", "summarise_scores", "draw_tokens"):
         assert f'name = "{kernel}"' in text

@@ -11,7 +11,6 @@ from dflash_jax.attention import PageTable
 from dflash_jax.drafters import History, NGram, load_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.models import load_target
-from dflash_jax.sampling import Settings
 from tests import tiny
 from tests.doubles import greedy
 
@@ -20,10 +19,10 @@ def draft(target, drafter):
     """The drafter's logits and tree at the golden anchor, after a prefill in three chunks."""
     prompt = tiny.TOKENS[: tiny.ANCHOR_AT + 1]
     caches = decoding.Caches.empty(target, drafter, 11, 4)
-    state = decoding.DecodeState.create(target, drafter, [prompt], Settings.create([greedy(20)], 48), caches=caches)
+    state = decoding.DecodeState.create(target, drafter, [prompt], greedy(20), caches=caches)
     for _ in range(3):
         state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, tiny.ANCHOR_AT // 3)
-    inputs = drafter, state.caches.drafter, target, History(state.tokens, state.table, jnp.array([20]))
+    inputs = drafter, state.caches.drafter, target, History(state.sampler.tokens, state.table, jnp.array([20]))
     return jax.jit(lambda drafter, *rest: (drafter.block_logits(*rest)[0], drafter.propose(*rest)))(*inputs)
 
 

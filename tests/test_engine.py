@@ -10,7 +10,6 @@ import transformers
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.sampling import Settings
 from tests.doubles import Follower, Table, greedy
 
 SEEDED = dj.SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True)
@@ -88,15 +87,17 @@ def test_streams_survive_other_work_between_their_pieces(engine):
 
 
 def test_the_engine_works_after_an_interrupt_that_loses_the_pools(engine, monkeypatch):
-    [before], rounds = engine.generate(["a"], SEEDED), engine._runner.programs.rounds
+    [before], run = engine.generate(["a"], SEEDED), engine._runner.programs.run
 
-    def interrupted(batch, state):
-        rounds(batch)(state)
-        raise KeyboardInterrupt
+    def interrupted(stage, *inputs):
+        result = run(stage, *inputs)
+        if stage.name == "rounds":
+            raise KeyboardInterrupt
+        return result
 
     stream = engine.stream("a", SEEDED)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._runner.programs, "rounds", lambda batch: functools.partial(interrupted, batch))
+        patch.setattr(engine._runner.programs, "run", interrupted)
         with pytest.raises(KeyboardInterrupt):
             list(stream)
     list(stream)
@@ -126,7 +127,7 @@ def test_many_requests_share_a_small_pool_and_compile_nothing_after_warmup(targe
 )
 def test_donated_pools_are_updated_in_place(target, dflash, function):
     caches = jax.eval_shape(lambda: decoding.Caches.empty(target, dflash, 4096))
-    state = decoding.DecodeState.create(target, dflash, [[1]], Settings.create([greedy(9)], 48), caches=caches)
+    state = decoding.DecodeState.create(target, dflash, [[1]], greedy(9), caches=caches)
     memory = jax.jit(function, donate_argnums=2).lower(target, dflash, state).compile().memory_analysis()
     assert memory.temp_size_in_bytes < caches.drafter.keys.size * 4 / 2
 
@@ -203,7 +204,7 @@ def test_a_batch_is_no_wider_than_the_pool_admits():
 
 
 def test_a_state_refuses_pools_or_a_context_that_cannot_hold_it(target, dflash):
-    create = functools.partial(decoding.DecodeState.create, target, dflash, [[1] * 9], Settings.create([greedy(9)], 48))
+    create = functools.partial(decoding.DecodeState.create, target, dflash, [[1] * 9], greedy(9))
     with pytest.raises(ValueError, match="need 5 pages; caches has 4"):
         create(caches=decoding.Caches.empty(target, dflash, 4, 4))
     with pytest.raises(ValueError, match=r"max_context .* to 128"):

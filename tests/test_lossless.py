@@ -7,15 +7,15 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.attention import PageTable
 from dflash_jax.drafters import NGram
 from dflash_jax.models import load_target
-from dflash_jax.sampling import Settings, gumbel_noise
+from pallas_kernels.sampling import Noise
 from tests import tiny
-from tests.doubles import Babbler, Scripted, greedy
+from tests.doubles import Babbler, Scripted, greedy, one_pass_logits
 
 PROMPTS = [tiny.TOKENS[:3].tolist(), tiny.TOKENS[3:12].tolist(), tiny.TOKENS[12:29].tolist(), [0]]
-PARAMS = [greedy(33), *(dj.SamplingParams(temperature=t, seed=2**63 + 1, max_new_tokens=33) for t in (0.7, 1, 2))]
+SEED = 2**63 + 1
+PARAMS = [greedy(33), *(dj.SamplingParams(temperature=t, seed=SEED, max_new_tokens=33) for t in (0.7, 1, 2))]
 # The right path is 0, 2, 4, 7: it passes wrong siblings, and right tokens under wrong parents.
 PARENTS, SHIFTS = jnp.array([0, 0, 0, 1, 2, 2, 3, 4, 5]), jnp.array([0, 1, 0, 0, 0, 2, 0, 0, 0])
 
@@ -28,17 +28,11 @@ def script(outputs):
     return jnp.array([(prompt + output + [0] * 64)[:64] for prompt, output in zip(PROMPTS, outputs, strict=True)])
 
 
-@jax.jit
-def one_pass_logits(target, tokens):
-    table, counts = PageTable(jnp.zeros((len(tokens), 1), int), jnp.zeros(len(tokens), int)), jnp.full(len(tokens), 64)
-    return target.logits(target.forward(target.empty_cache(1, 16), table, tokens, counts).hidden)
-
-
 def shortfalls(target, outputs):
     """How far each output token's score is below the best, in one pass over the finished text with no cache."""
-    settings, tokens = Settings.create(PARAMS, 48), script(outputs)
-    noise = gumbel_noise(settings.seed, jnp.tile(jnp.arange(1, 65), (4, 1)), 48)
-    scores = np.asarray(one_pass_logits(target, tokens) + settings.temperature[:, None, None] * noise)
+    noise = Noise.at(*np.uint32(divmod(SEED, 2**32)), jnp.arange(1, 65)).gumbels(48)
+    temperatures = np.array([each.temperature for each in PARAMS])[:, None, None]
+    scores = np.asarray(one_pass_logits(target, script(outputs)) + temperatures * noise)
     rows = [row[len(prompt) - 1 :][:33] for row, prompt in zip(scores, PROMPTS, strict=True)]
     return np.array([row.max(axis=1) - row[range(33), output] for row, output in zip(rows, outputs, strict=True)])
 
@@ -90,7 +84,7 @@ def test_bfloat16_leaves_the_exact_text_only_at_near_ties(target, dflash):
 
 def test_run_under_the_callers_jit_with_pools_full_of_nan(target, dflash, plain):
     caches = jax.tree.map(lambda x: x * np.nan, decoding.Caches.empty(target, dflash, 16, 16))
-    state = decoding.DecodeState.create(target, dflash, PROMPTS, Settings.create(PARAMS, 48), caches=caches)
+    state = decoding.DecodeState.create(target, dflash, PROMPTS, PARAMS, caches=caches)
     assert jax.jit(decoding.run, static_argnames="chunk")(target, dflash, state, chunk=8).outputs() == plain
 
 
@@ -98,8 +92,7 @@ def test_rounds_leave_the_caches_as_a_prefill_would(target, dflash, plain):
     """Final text cannot show a wrong drafter cache, so compare the caches, after commits along a branching path."""
 
     def start(prompts, budget):
-        settings = Settings.create([greedy(budget)], 48)
-        state = decoding.DecodeState.create(target, dflash, prompts, settings, max_context=64)
+        state = decoding.DecodeState.create(target, dflash, prompts, greedy(budget), max_context=64)
         return jax.jit(decoding.prefill, static_argnums=3)(target, dflash, state, 16)[0]
 
     state, oracle = start(PROMPTS[:1], 33), Scripted(script(plain)[:1], PARENTS, SHIFTS)

@@ -1,5 +1,7 @@
 """Stop tokens, budgets and failures, on a target that counts: 0, 1, 2 and so on."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.engine import programs, runner
-from dflash_jax.sampling import Settings
+from dflash_jax.engine.text import Tokenizer
 from tests.doubles import Follower, Scripted, Table, greedy
 
 
@@ -32,8 +34,8 @@ def test_a_stop_token_in_every_slot(counter):
 
 
 def test_the_cache_ends_at_the_stop_and_later_rounds_change_nothing(counter):
-    settings = Settings.create([greedy(9, stop_token_ids=[7])], 40)
-    state = decoding.DecodeState.create(counter, Follower(4), [[3, 4]], settings)
+    params = greedy(9, stop_token_ids=[7])
+    state = decoding.DecodeState.create(counter, Follower(4), [[3, 4]], params)
     state = decoding.run(counter, Follower(4), state)
     assert state.outputs() == [[5, 6, 7]]
     assert state.caches.target.keys.ravel().tolist() == [3, 4, 5, 6] + [0] * 124
@@ -78,5 +80,58 @@ def test_nan_logits_fail_only_the_request_that_needs_them(counter):
 
 def test_a_custom_accept_rule_emits_the_drafts_that_it_accepts(counter):
     drafter = Scripted.chain(jnp.full((1, 9), 30), 4)
-    [out] = dj.Engine(counter, drafter, accept_rule=lambda tree, _: tree.depths() < 3).generate([[0]], greedy(7))
+    [out] = dj.Engine(counter, drafter, accept_rule=lambda tree, choices: (tree.depths() < 3, choices.tokens)).generate(
+        [[0]], greedy(7)
+    )
     assert out.token_ids == [1, 30, 30, 31, 30, 30, 31]
+
+
+@pytest.fixture(scope="module")
+def speller(chat_model):
+    """Goes from ">" through "né→ EDIT!" and then repeats the last character."""
+    tokenizer = Tokenizer.load(chat_model)
+    ids = tokenizer.encode(">né→ EDIT!", 99)
+    successors = dict(itertools.pairwise(ids))
+    return Table.following([successors.get(n, n) for n in range(258)]), tokenizer
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "tokens"),
+    [
+        ({"stop": "ED"}, "né→ ", 9),
+        ({"stop": "n"}, "", 1),
+        ({"stop": ["DIT", "→ EDIT", "T!"]}, "né", 11),
+        ({"stop": "é→"}, "n", 6),
+        ({"stop": ">n"}, "né→ EDIT!!!", 14),
+        ({"stop": "!!!x"}, "né→ EDIT!!!", 14),
+        ({"stop": ["E", "!"], "min_new_tokens": 12}, "né→ EDIT!", 13),
+    ],
+    ids=str,
+)
+def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller, options, text, tokens):
+    engine, params = dj.Engine(speller[0], Follower(4), tokenizer=speller[1]), greedy(14, logprobs=True, **options)
+    out, other = engine.generate([">", ">"], [params, greedy(14)])
+    assert (out.text, out.finish_reason) == (text, "length" if tokens == 14 else "stop")
+    assert out.token_ids == other.token_ids[:tokens]
+    assert len(out.logprobs) == sum(out.accept_lengths) + 1 == tokens
+    assert "".join(engine.stream(">", params)) == text
+
+
+def test_the_callback_sees_each_token_and_cancelling_keeps_them(counter):
+    engine, told = dj.Engine(counter, Follower(4), max_batch=2), [[], [], []]
+    outs = engine.generate(
+        [[0], [9], [0]],
+        [greedy(3), greedy(99), greedy(3)],
+        on_token=lambda index, token: told[index].append(token),
+        cancelled=lambda: len(told[1]) > 4,
+    )
+    assert [out.finish_reason for out in outs] == ["length", "cancelled", "cancelled"]
+    assert [out.token_ids for out in outs] == told == [[1, 2, 3], list(range(10, 10 + len(told[1]))), []]
+    assert 4 < len(told[1]) < 20
+
+
+def test_the_engine_works_after_a_callback_raises(counter):
+    engine = dj.Engine(counter, Follower(4))
+    with pytest.raises(ZeroDivisionError):
+        engine.generate([[0]], greedy(30), on_token=lambda _, token: 1 / (token - 7))
+    assert engine.generate([[0]], greedy(3))[0].token_ids == [1, 2, 3]

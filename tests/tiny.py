@@ -65,6 +65,11 @@ FOUR_TOKENS = {"vocab_size": 4}
 BUDGETS = range(20, 32)
 TOKENS = np.random.RandomState(0).randint(48, size=64)
 ANCHOR_AT = 21
+GENERATIONS = {
+    "repetition": {"repetition_penalty": 1.5},
+    "short negative": {"guidance_scale": 2.5, "negative_prompt_ids": [4, 2]},
+    "long negative": {"guidance_scale": 0.5, "negative_prompt_ids": TOKENS[20:45].tolist()},
+}
 
 
 def shapes(config):

@@ -2,60 +2,78 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Int32
 
-from dflash_jax import checks
+from dflash_jax import checks, sampling
 from dflash_jax.decoding.state import DecodeState
 from dflash_jax.drafters import Committed, Drafter, History
 from dflash_jax.models import Pending, Target
-from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal, judge
+from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal
 from dflash_jax.tree import Tree, pick
 
 
-def prefill(target: Target, drafter: Drafter, state: DecodeState, chunk: int) -> tuple[DecodeState, Verdict]:
+def prefill(
+    target: Target, drafter: Drafter, state: DecodeState, chunk: int, mask: Int32[Array, "batch words"] | None = None
+) -> tuple[DecodeState, Verdict]:
     """Commits up to `chunk` more tokens of each prompt. A row that reaches its prompt's end emits its first token."""
-    counts = jnp.minimum(state.unread, chunk)
-    tokens = pick(state.tokens, state.table.next_positions(chunk))
+    sampler, unread = state.sampler, state.unread
+    ending, fresh = (unread <= chunk).all(axis=0), sampler.generated == 0
+    # The first token needs both branches' last states, so the shorter branch keeps a token back until then.
+    counts = jnp.clip(unread - (fresh & ~ending), 0, chunk).ravel()
+    texts = sampler.tokens if state.negatives is None else jnp.concatenate([sampler.tokens, state.negatives.tokens])
+    tokens = pick(texts, state.table.next_positions(chunk))
     pending = target.forward(state.caches.target, state.table, tokens, counts, taps=drafter.taps)
 
-    last = jnp.maximum(counts - 1, 0)[:, None]
-    budgets = jnp.where((counts > 0) & (counts == state.unread), state.settings.max_new_tokens, 0)
-    anchor = Tree(pick(tokens, last), jnp.zeros_like(last))
-    logits = target.logits(pick(pending.hidden, last[..., None]))
-    verdict = judge(logits, anchor, state.prompt_lengths - 1, budgets, state.settings)
+    logits = _logits(target, state, pick(pending.hidden, jnp.maximum(counts - 1, 0)[:, None, None]))
+    sampler, verdict = sampling.sample(logits[:, 0], sampler, mask=mask, active=fresh & ending)
     # This also puts the write after every read of the pool. Otherwise XLA copies the pool to be safe.
-    counts = jnp.where(verdict.status == Status.ERROR, 0, counts)
-    return _commit(target, drafter, state, pending, verdict, counts, path=None), verdict
+    counts *= jnp.tile(verdict.status < Status.NOT_FINITE, state.branches)
+    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, path=None), verdict
 
 
 def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | None = None) -> Tree:
     """The drafter's tree, or its first `nodes` nodes."""
-    history = History(state.tokens, state.table, state.budgets)
+    history = History(state.sampler.tokens, state.positive_table, state.budgets, state.shortlist)
     tree = drafter.propose(state.caches.drafter, target, history)
-    batch, offered = len(state.tokens), tree.tokens.shape[-1]
+    batch, offered, vocab_size = len(history.tokens), tree.tokens.shape[-1], len(target.embedding)
     if tree.tokens.shape != (batch, offered) or tree.parents.shape not in ((batch, offered), (1, offered)):
         raise ValueError(
             f"the drafter gave tokens {tree.tokens.shape} and parents {tree.parents.shape} for {batch} rows"
         )
+    if tree.probs is not None and tree.probs.shape != (shape := (batch, offered, vocab_size)):
+        raise ValueError(f"the drafter gave probs of shape {tree.probs.shape}, not {shape}")
     nodes = offered if nodes is None else checks.integer("tree, a node count for this drafter,", nodes, 1, offered)
 
     # Whatever the drafter returned becomes a well-formed tree, so that its bugs cannot reach the text.
     index = jnp.arange(nodes)
-    tokens = jnp.clip(tree.tokens[:, :nodes].astype(jnp.int32), 0, len(target.embedding) - 1)
+    tokens = jnp.clip(tree.tokens[:, :nodes].astype(jnp.int32), 0, vocab_size - 1)
     parents = jnp.clip(tree.parents[:, :nodes].astype(jnp.int32), 0, jnp.maximum(index - 1, 0))
-    return Tree(jnp.where(index == 0, history.anchor[:, None], tokens), parents)
+    probs = None if tree.probs is None else tree.probs[:, :nodes]
+    return Tree(jnp.where(index == 0, history.anchor[:, None], tokens), parents, probs)
 
 
 def verify(
-    target: Target, drafter: Drafter, state: DecodeState, tree: Tree, accept_rule: AcceptRule = accept_equal
+    target: Target,
+    drafter: Drafter,
+    state: DecodeState,
+    tree: Tree,
+    accept_rule: AcceptRule = accept_equal,
+    mask: Int32[Array, "batch nodes words"] | None = None,
 ) -> tuple[DecodeState, Verdict]:
     """Runs the target over `tree`, and commits the accepted path. Finished rows stay as they are."""
-    counts = jnp.where(state.budgets > 0, tree.tokens.shape[1], 0)
+
+    def both(rows: Array) -> Array:
+        return jnp.concatenate([rows] * state.branches)
+
+    active = state.budgets > 0
+    counts = state.for_branches(jnp.where(active, tree.tokens.shape[1], 0))
     pending = target.forward(
-        state.caches.target, state.table, tree.tokens, counts, ancestors=tree.ancestors(), taps=drafter.taps
+        state.caches.target, state.table, both(tree.tokens), counts, ancestors=both(tree.ancestors()), taps=drafter.taps
     )
-    logits = target.logits(pending.hidden)
-    verdict = judge(logits, tree, state.table.lengths, state.budgets, state.settings, accept_rule)
-    return _commit(target, drafter, state, pending, verdict, verdict.counts, verdict.path), verdict
+    logits = _logits(target, state, pending.hidden)
+    sampler, verdict = sampling.verify(logits, tree, state.sampler, accept_rule, mask=mask, active=active)
+    counts = state.for_branches(verdict.counts)
+    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, both(verdict.path)), verdict
 
 
 def step(
@@ -82,32 +100,24 @@ def run(
     return lax.while_loop(lambda s: s.budgets.any(), lambda s: step(target, drafter, s, nodes, accept_rule)[0], state)
 
 
-def _commit(
-    target: Target,
-    drafter: Drafter,
-    state: DecodeState,
-    pending: Pending,
-    verdict: Verdict,
-    counts: Array,
-    path: Array | None,
-) -> DecodeState:
-    """Appends the verdict's tokens to the text, and `counts` pending rows to both caches."""
-    batch, max_context = state.tokens.shape
-    index = jnp.arange(verdict.tokens.shape[1])
-    start = (state.prompt_lengths + state.generated)[:, None]
-    slots = jnp.where(index < verdict.counts[:, None], start + index, max_context)
-    tokens = state.tokens.at[jnp.arange(batch)[:, None], slots].set(verdict.tokens, mode="drop")
+def _logits(target: Target, state: DecodeState, hidden: Array) -> Array:
+    """One set for each row, from its sequences' last states."""
+    logits = target.logits(hidden) if state.shortlist is None else target.logits(hidden, state.shortlist.head)
+    if state.negatives is not None:
+        positive, negative = jnp.split(logits, 2)
+        logits = sampling.guide(positive, negative, state.sampler.settings.guidance_scale)
+    return logits if state.shortlist is None else state.shortlist.spread(logits)
 
-    taps = pending.taps if path is None else pick(pending.taps, path[..., None])
-    next_tokens = pick(tokens, state.table.next_positions(taps.shape[1]) + 1)
+
+def _commit(
+    target: Target, drafter: Drafter, state: DecodeState, pending: Pending, counts: Array, path: Array | None
+) -> DecodeState:
+    """Appends `counts` pending rows to both caches. The drafter sees only the positive branch."""
+    tokens, table = state.sampler.tokens, state.positive_table
+    taps = (pending.taps if path is None else pick(pending.taps, path[..., None]))[: len(tokens)]
+    next_tokens = pick(tokens, table.next_positions(taps.shape[1]) + 1)
     caches = state.caches.replace(
         target=target.commit(state.caches.target, state.table, pending, counts, path),
-        drafter=drafter.observe(state.caches.drafter, Committed(taps, next_tokens, counts, state.table)),
+        drafter=drafter.observe(state.caches.drafter, Committed(taps, next_tokens, counts[: len(tokens)], table)),
     )
-    return state.replace(
-        tokens=tokens,
-        generated=state.generated + verdict.counts,
-        status=jnp.where(state.running, verdict.status, state.status),
-        table=state.table.advance(counts),
-        caches=caches,
-    )
+    return state.replace(table=state.table.advance(counts), caches=caches)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Int32
+from jaxtyping import Int32
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE, PageTable
 from dflash_jax.drafters import Drafter
-from dflash_jax.models import Target
-from dflash_jax.sampling import Settings, Status
+from dflash_jax.models import Shortlist, Target
+from dflash_jax.sampling import SamplerState, SamplingParams
+from dflash_jax.sampling.state import one_each, padded
 
 
 class Caches(struct.PyTreeNode):
@@ -30,16 +31,24 @@ class Caches(struct.PyTreeNode):
         return cls(target.empty_cache(pages, page_size), drafter.empty_cache(pages, page_size), pages, page_size)
 
 
-class DecodeState(struct.PyTreeNode):
-    """Both caches hold exactly `table.lengths` tokens. After prefill, that is all of the text but its last token."""
+class Negatives(struct.PyTreeNode):
+    """What prefill reads for guidance's second branch. A row without guidance has length 0."""
 
-    tokens: Int32[Array, "batch max_context"]  # The prompt, then the output.
-    prompt_lengths: Int32[Array, " batch"]
-    generated: Int32[Array, " batch"]
-    status: Int32[Array, " batch"]
-    settings: Settings
+    tokens: Int32[Array, "batch max_context"]
+    lengths: Int32[Array, " batch"]
+
+
+class DecodeState(struct.PyTreeNode):
+    """Both caches hold exactly `table.lengths` tokens. After prefill, that is all of the text but its last token.
+
+    The table has a sequence for each row, and under guidance then one for each row's negative branch.
+    """
+
+    sampler: SamplerState
     table: PageTable
     caches: Caches
+    negatives: Negatives | None = None
+    shortlist: Shortlist | None = None
 
     @classmethod
     def create(
@@ -47,69 +56,86 @@ class DecodeState(struct.PyTreeNode):
         target: Target,
         drafter: Drafter,
         prompts: Sequence[Sequence[int]],
-        settings: Settings,
+        params: SamplingParams | Sequence[SamplingParams],
         *,
+        negative_prompts: Sequence[Sequence[int] | None] | None = None,
+        outputs: Sequence[Sequence[int]] | None = None,
         max_context: int | None = None,
         caches: Caches | None = None,
+        **options: Any,
     ) -> Self:
         """A batch before its prefill, built on the host, with pages for each prompt and its budget.
 
-        `caches` are pools to reuse; by default they are made to fit.
+        `caches` are pools to reuse; by default they are made to fit. The rest is as for `SamplerState.create`.
         """
-        budgets, vocab_size = np.asarray(settings.max_new_tokens), len(target.embedding)
-        if settings.is_stop.shape != (len(prompts), vocab_size):
-            raise ValueError(f"settings must be for {len(prompts)} prompts and a vocabulary of {vocab_size}")
+        params, vocab_size = one_each(params, len(prompts)), len(target.embedding)
+        outputs = [()] * len(prompts) if outputs is None else outputs
         limit = checks.integer("max_context", max_context or target.max_context, 1, target.max_context)
+        branches = [
+            (checks.prompt(ids, each.max_new_tokens, vocab_size, limit), check_negative(other, each, vocab_size, limit))
+            for ids, other, each in zip(prompts, negative_prompts or [None] * len(prompts), params, strict=True)
+        ]
+        positive, negative = zip(*branches, strict=True)
+        guided = any(map(len, negative))
+        sequences = [*zip(positive, params, strict=True), *(zip(negative, params, strict=True) if guided else ())]
+        width = max_context or max(len(ids) + each.max_new_tokens for ids, each in sequences)
+        sampler = SamplerState.create(positive, params, vocab_size, outputs=outputs, max_context=width, **options)
+
         page_size = PAGE_SIZE if caches is None else caches.page_size
-        checked = [check_prompt(ids, int(n), vocab_size, limit) for ids, n in zip(prompts, budgets, strict=True)]
-        lengths = np.array([len(ids) for ids in checked], np.int32)
-        tokens = np.zeros((len(prompts), max_context or (lengths + budgets).max()), np.int32)
-        for row, ids in zip(tokens, checked, strict=True):
-            row[: len(ids)] = ids
-        page_counts = [pages_needed(int(n), int(budget), page_size) for n, budget in zip(lengths, budgets, strict=True)]
-        table = PageTable.consecutive(page_counts, width=-(-tokens.shape[1] // page_size))
-        status = np.where(budgets > 0, Status.RUNNING, Status.LENGTH).astype(np.int32)
-        tokens, lengths, generated, status = jax.device_put((tokens, lengths, np.zeros_like(lengths), status))
+        page_counts = [pages_needed(len(ids), each.max_new_tokens, page_size) for ids, each in sequences]
         caches = caches or Caches.empty(target, drafter, max(sum(page_counts), 1))
         if sum(page_counts) > caches.pages:
             raise ValueError(f"the prompts and their budgets need {sum(page_counts)} pages; caches has {caches.pages}")
-        return cls(tokens, lengths, generated, status, settings, table, caches)
+        table = PageTable.consecutive(page_counts, width=-(-width // page_size))
+        shortlist = Shortlist.of(target, [each.allowed_ranges for each in params if each.max_new_tokens])
+        return cls(sampler, table, caches, _negatives(negative, outputs, width) if guided else None, shortlist)
 
     @property
-    def running(self) -> Bool[Array, " batch"]:
-        return self.status == Status.RUNNING
+    def branches(self) -> int:
+        return 1 if self.negatives is None else 2
 
     @property
-    def unread(self) -> Int32[Array, " batch"]:
-        """Prompt tokens that prefill has yet to run."""
-        return jnp.where(self.running, jnp.maximum(self.prompt_lengths - self.table.lengths, 0), 0)
+    def positive_table(self) -> PageTable:
+        return jax.tree.map(lambda rows: rows[: len(self.sampler.tokens)], self.table)
+
+    def for_branches(self, counts: Int32[Array, " batch"]) -> Int32[Array, " sequences"]:
+        """Each row's count for each of its sequences, and 0 for a negative branch that it does not use."""
+        return counts if self.negatives is None else jnp.concatenate([counts, counts * (self.negatives.lengths > 0)])
+
+    @property
+    def unread(self) -> Int32[Array, "branches batch"]:
+        """Tokens that prefill has yet to run. Once a row has output, its last token is a round's to run."""
+        sampler = self.sampler
+        lengths = (
+            sampler.lengths[None] if self.negatives is None else jnp.stack([sampler.lengths, self.negatives.lengths])
+        )
+        left = lengths - self.table.lengths.reshape(lengths.shape) - (sampler.generated > 0)
+        return jnp.where(sampler.running, jnp.maximum(left, 0), 0)
 
     @property
     def budgets(self) -> Int32[Array, " batch"]:
         """Tokens that rounds may still emit: none for a row that is finished or still in prefill."""
-        return jnp.where(self.running & (self.generated > 0), self.settings.max_new_tokens - self.generated, 0)
+        return jnp.where(self.unread.any(axis=0), 0, self.sampler.budgets)
 
     def outputs(self) -> list[list[int]]:
         """Each row's generated ids, copied to the host."""
-        rows = zip(*jax.device_get((self.tokens, self.prompt_lengths, self.generated)), strict=True)
-        return [tokens[start : start + count].tolist() for tokens, start, count in rows]
+        return self.sampler.outputs()
 
 
 def pages_needed(prompt_length: int, budget: int, page_size: int) -> int:
-    return -(-(prompt_length + budget) // page_size) if budget else 0
+    return -(-(prompt_length + budget) // page_size) if prompt_length and budget else 0
 
 
-def check_prompt(ids: Any, budget: int, vocab_size: int, max_context: int) -> np.ndarray:
-    """The ids as an array. They are checked here because a device would clamp a bad one without a word."""
-    array = np.asarray(ids)
-    if array.size == 0:
-        raise ValueError("the prompt is empty")
-    if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise ValueError(f"a prompt must be a text or a flat list of integer ids, not {str(ids)[:60]}")
-    if len(array) + budget > max_context:
-        raise ValueError(
-            f"the prompt's {len(array)} tokens and max_new_tokens={budget} exceed max_context={max_context}"
-        )
-    for extreme in (array.min(), array.max()):
-        checks.integer("a token id in this model's vocabulary", int(extreme), 0, vocab_size - 1)
-    return array
+def check_negative(ids: Any, params: SamplingParams, vocab_size: int, max_context: int) -> np.ndarray:
+    """The ids that the negative branch runs, which are none at a scale of 1."""
+    if ids is None and params.guidance_scale != 1:
+        raise ValueError(f"guidance_scale={params.guidance_scale} needs a negative prompt")
+    checked = checks.prompt(
+        [0] if ids is None else ids, params.max_new_tokens, vocab_size, max_context, "negative prompt"
+    )
+    return checked[:0] if params.guidance_scale == 1 else checked
+
+
+def _negatives(prompts: Sequence[np.ndarray], outputs: Sequence[Sequence[int]], width: int) -> Negatives:
+    texts = [[*ids, *output] if len(ids) else [] for ids, output in zip(prompts, outputs, strict=True)]
+    return Negatives(*jax.device_put((padded(texts, width), np.array(list(map(len, texts)), np.int32))))

@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float, Int32
 
 from dflash_jax.attention import PageTable
-from dflash_jax.models import Target
+from dflash_jax.models import Shortlist, Target
 from dflash_jax.tree import Tree, pick
 
 
@@ -17,6 +17,7 @@ class History(struct.PyTreeNode):
     tokens: Int32[Array, "batch max_context"]
     table: PageTable
     budgets: Int32[Array, " batch"]  # Tokens still wanted; 0 for an idle row.
+    shortlist: Shortlist | None = None  # If set, no other token can be accepted.
 
     @property
     def anchor(self) -> Int32[Array, " batch"]:

@@ -14,9 +14,9 @@ from dflash_jax.attention import KVCache
 from dflash_jax.drafters.base import Committed, Drafter, History
 from dflash_jax.models import Target
 from dflash_jax.models.decoder import Decoder, Projection
-from dflash_jax.sampling import best_token
 from dflash_jax.tree import Tree
 from pallas_kernels import rotate_qkv
+from pallas_kernels.sampling import best_token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +97,20 @@ class DFlash(Drafter):
         mask = embedding[config.mask_token_id] if self.mask_embedding is None else self.mask_embedding
         block = jnp.where(slot[:, None] == 0, embedding.at[history.anchor].get(mode="clip")[:, None], mask)
         outputs, _ = decoder(block * config.embedding_scale, history.table.next_positions(len(slot)), attend)
-        logits = decoder.logits(outputs[-1], target.head if self.head is None else self.head) * config.logit_scale
+        logits = decoder.logits(outputs[-1], self._head(target, history)[0]) * config.logit_scale
         if config.logit_cap:
             logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
         return logits if config.shifted else logits[:, 1:]
 
     def propose(self, cache: KVCache, target: Target, history: History) -> Tree:
-        drafts, _ = best_token(self.block_logits(cache, target, history))
-        return Tree.chain(history.anchor, drafts if self.head_token_ids is None else self.head_token_ids[drafts])
+        drafts, ids = best_token(self.block_logits(cache, target, history)), self._head(target, history)[1]
+        return Tree.chain(history.anchor, drafts if ids is None else ids[drafts])
+
+    def _head(self, target: Target, history: History) -> tuple[Array, Array | None]:
+        """The head to draft with, and its rows' token ids if they are not all in order."""
+        if self.head is not None:
+            return self.head, self.head_token_ids
+        return (target.head, None) if history.shortlist is None else (history.shortlist.head, history.shortlist.ids)
 
 
 def context_projection(decoder: Decoder) -> Projection:

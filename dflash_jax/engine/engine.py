@@ -1,5 +1,6 @@
 """The front door: prompts in, completions out."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -11,22 +12,28 @@ from jax.typing import DTypeLike
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
-from dflash_jax.decoding.state import check_prompt
+from dflash_jax.decoding.state import check_negative
 from dflash_jax.drafters import Drafter, NGram, load_drafter
+from dflash_jax.engine.grammar import Grammars
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.programs import Programs
 from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
+from dflash_jax.engine.transcript import Transcript
 from dflash_jax.models import Target, load_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
-from dflash_jax.sampling import AcceptRule, SamplingParams, Settings, accept_equal
+from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
+from dflash_jax.sampling.state import one_each
 from pallas_kernels import Implementation
 from pallas_kernels.backend import on_gpu
 
 type Prompt = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Negatives = Sequence[Prompt | Conversation | None] | None
+type OnToken = Callable[[int, int], object] | None
+type Cancelled = Callable[[], object] | None
 
 
 class Engine:
@@ -41,6 +48,7 @@ class Engine:
         tree: Nodes to verify in a round, the anchor included. None takes all that the drafter proposes, and so
             does "auto", except that it keeps n-gram drafts short on a CPU.
         accept_rule: Decides which draft nodes stand. Only the default is sure to keep the target's text.
+        implementation: The sampler's, "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
         max_batch: The most requests that run together.
         max_context: The most tokens in a prompt and its output together.
         prefill_chunk: Prompt tokens in one pass, shared among the batch's rows.
@@ -57,6 +65,7 @@ class Engine:
         generation_config: Mapping[str, Any] | None = None,
         tree: int | Literal["auto"] | None = "auto",
         accept_rule: AcceptRule = accept_equal,
+        implementation: Implementation = None,
         max_batch: int | None = None,
         max_context: int | None = None,
         prefill_chunk: int | None = None,
@@ -85,14 +94,12 @@ class Engine:
         )
         vocab_size, eos = len(target.embedding), self.generation_config.get("eos_token_id")
         eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
-        make_settings = functools.partial(
-            Settings.create,
-            vocab_size=vocab_size,
-            eos_token_ids=[checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos],
-            real_tokens=self.tokenizer.size if self.tokenizer else None,
-        )
+        self._eos = [checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos]
+        self._real_tokens = self.tokenizer.size if self.tokenizer else None
         programs = Programs(target, drafter, _auto_nodes(drafter) if tree == "auto" else tree, accept_rule)
-        self._runner = Runner(programs, self.limits, make_settings)
+        self._runner = Runner(
+            programs, self.limits, eos_token_ids=self._eos, real_tokens=self._real_tokens, implementation=implementation
+        )
 
     @classmethod
     def from_pretrained(
@@ -123,23 +130,57 @@ class Engine:
         elif isinstance(drafter, str | os.PathLike):
             drafter = load_drafter(drafter, target, implementation=implementation)
         files: dict[str, Any] = {
-            "tokenizer": Tokenizer.load(checkpoint.folder),
+            "tokenizer": None if "tokenizer" in options else Tokenizer.load(checkpoint.folder),
             "generation_config": checkpoint.generation_config(),
         }
-        return cls(target, drafter, **files | options)
+        return cls(target, drafter, implementation=implementation, **files | options)
 
-    def generate(self, prompts: Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """Continues raw texts or id lists. `params` is one for all or one each; None takes the model's own."""
-        return self._complete(self._requests(prompts, params, self.encode))
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        params: Params = None,
+        *,
+        negative_prompts: Negatives = None,
+        on_token: OnToken = None,
+        cancelled: Cancelled = None,
+    ) -> list[Completion]:
+        """Continues raw texts or id lists.
 
-    def chat(self, conversations: Sequence[Conversation], params: Params = None, **options: Any) -> list[Completion]:
-        """Answers lists of messages. `options`, such as `enable_thinking=False`, go to the chat template."""
-        return self._complete(self._requests(conversations, params, functools.partial(self._encode_chat, **options)))
+        Args:
+            prompts: Each is checked before any runs.
+            params: One for all, or one each. None takes the model's own.
+            negative_prompts: For guidance: one for each prompt, or None where `guidance_scale` is 1.
+            on_token: Called with the prompt's index and the token id, for each output token in order.
+            cancelled: Asked before each dispatch. Once it is true, unfinished requests end with what they have.
+        """
+        return self._complete(self._requests(prompts, params, negative_prompts, self.encode), on_token, cancelled)
 
-    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None, **options: Any) -> Stream:
+    def chat(
+        self,
+        conversations: Sequence[Conversation],
+        params: Params = None,
+        *,
+        negative_prompts: Negatives = None,
+        on_token: OnToken = None,
+        cancelled: Cancelled = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """`generate` for lists of messages. `options`, such as `enable_thinking=False`, go to the chat template."""
+        encode = functools.partial(self._encode_chat, **options)
+        return self._complete(self._requests(conversations, params, negative_prompts, encode), on_token, cancelled)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        negative_prompt: Prompt | Conversation | None = None,
+        **options: Any,
+    ) -> Stream:
         """Pieces of text as they come, for a raw prompt, or for a conversation with its template `options`."""
-        [request] = self._requests([prompt], params, functools.partial(self.encode, **options))
-        return Stream(self._runner, request, self._require_tokenizer())
+        self._require_tokenizer()
+        [request] = self._requests([prompt], params, [negative_prompt], functools.partial(self.encode, **options))
+        return Stream(self._runner, request)
 
     def encode(self, prompt: Prompt | Conversation, /, **options: Any) -> Sequence[int]:
         """The ids of a raw prompt, or of a conversation with its template `options`."""
@@ -151,13 +192,22 @@ class Engine:
             return self._require_tokenizer().encode(prompt, self.limits.max_context)
         return cast(Sequence[int], prompt)
 
-    def warmup(self, batch: int = 1, prompt_length: int | None = None) -> None:
-        """Compiles what `batch` prompts need to run together, at up to `prompt_length` tokens (default: any)."""
+    def warmup(self, batch: int = 1, prompt_length: int | None = None, params: SamplingParams | None = None) -> None:
+        """Compiles what `batch` prompts need to run together, at up to `prompt_length` tokens (default: any).
+
+        `params` matter only if they have guidance, a grammar or narrow allowed ranges, which take other programs.
+        """
         longest = (
             self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
         )
+        [params] = one_each(params or SamplingParams(), 1)
+        like = self._request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
         with self._runner.lock:
-            self._runner.warmup(checks.integer("batch", batch, 1), min(longest, self.limits.prefill_chunk))
+            self._runner.warmup(like, checks.integer("batch", batch, 1), min(longest, self.limits.prefill_chunk))
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._require_tokenizer(), len(self.target.embedding), self._eos)
 
     def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -167,32 +217,60 @@ class Engine:
     def _encode_chat(self, conversation: Any, /, **options: Any) -> list[int]:
         return self._require_tokenizer().encode_chat(conversation, self.limits.max_context, options)
 
-    def _requests(self, prompts: Sequence[Any], params: Params, encode: Callable[..., Sequence[int]]) -> list[Request]:
+    def _requests(
+        self, prompts: Sequence[Any], params: Params, negatives: Negatives, encode: Callable[..., Sequence[int]]
+    ) -> list[Request]:
         """Checks every request before any runs."""
-        started, vocab_size = time.perf_counter(), len(self.target.embedding)
+        started = time.perf_counter()
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__len__"):
             raise ValueError(f"expected a list of prompts, not one {type(prompts).__name__}")
+        negatives = [None] * len(prompts) if negatives is None else negatives
+        if isinstance(negatives, str) or not hasattr(negatives, "__len__") or len(negatives) != len(prompts):
+            raise ValueError(f"negative_prompts must be a list with an entry for each of the {len(prompts)} prompts")
         if params is None:
             params = SamplingParams.from_generation_config(self.generation_config)
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(item, SamplingParams) for item in each):
-            raise ValueError(f"params must be one SamplingParams, or one for each of the {len(prompts)} prompts")
         requests = []
-        for index, (prompt, item) in enumerate(zip(prompts, each, strict=True)):
+        for index, each in enumerate(one_each(params, len(prompts))):
             try:
-                ids = check_prompt(encode(prompt), item.max_new_tokens, vocab_size, self.limits.max_context)
-                checks.integer("a stop token id", max(item.stop_token_ids, default=0), 0, vocab_size - 1)
+                negative = None if negatives[index] is None else encode(negatives[index])
+                requests.append(self._request(encode(prompts[index]), each.seeded(), negative, started))
             except ValueError as error:
                 raise ValueError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
-            requests.append(Request(ids.tolist(), item.seeded(), started))
         return requests
 
-    def _complete(self, requests: list[Request]) -> list[Completion]:
+    def _request(self, ids: Any, params: SamplingParams, negative: Any, started: float = 0.0) -> Request:
+        limits, vocab_size = self.limits, len(self.target.embedding)
+        params.check(vocab_size, self._real_tokens)
+        prompt = checks.prompt(ids, params.max_new_tokens, vocab_size, limits.max_context).tolist()
+        request = Request(
+            prompt,
+            params,
+            check_negative(negative, params, vocab_size, limits.max_context).tolist() or None,
+            self._grammars.of(params) if params.has_grammar else None,
+            Transcript(self._require_tokenizer(), prompt, params.stop) if self.tokenizer or params.stop else None,
+            started,
+        )
+        if (pages := request.pages(limits.page_size)) > limits.pages:
+            raise ValueError(
+                f"the prompt and its negative, each with max_new_tokens, need kv_tokens={pages * limits.page_size}, "
+                f"not {limits.pages * limits.page_size}"
+            )
+        return request
+
+    def _complete(self, requests: list[Request], on_token: OnToken, cancelled: Cancelled) -> list[Completion]:
+        for name, hook in {"on_token": on_token, "cancelled": cancelled}.items():
+            if not (hook is None or callable(hook)):
+                raise ValueError(f"{name} must be a function, not {hook!r}")
+        indices, told = {request: index for index, request in enumerate(requests)}, dict.fromkeys(requests, 0)
         with self._runner.lock:
-            for _ in self._runner.serve(requests):
-                pass
-        tokenizer = self.tokenizer
-        return [r.completion(tokenizer.decode_after(r.prompt, r.shown) if tokenizer else None) for r in requests]
+            dispatches = self._runner.serve(requests)
+            while not (cancelled and cancelled()) and (changed := next(dispatches, None)) is not None:
+                if on_token:
+                    for request in changed:
+                        for token in request.output[told[request] :]:
+                            on_token(indices[request], token)
+                        told[request] = len(request.output)
+        return [request.completion() for request in requests]
 
 
 def _auto_nodes(drafter: Drafter) -> int | None:

@@ -51,7 +51,8 @@ class Limits:
         page_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_page))
         free, context_pages = _free_bytes(target), -(-context // page_size)
         spare = _HOST_POOL_BYTES if free is None else int(free * _SHARE_OF_FREE_MEMORY)
-        pages = min(spare // max(page_bytes, 1), max_batch * context_pages)
+        # A guided request is two sequences.
+        pages = min(spare // max(page_bytes, 1), max(max_batch, 2) * context_pages)
         pages = max(pages, 1 if max_context is None else context_pages)
         pages = -(-given("kv_tokens", kv_tokens, pages * page_size) // page_size)
         if free is not None and pages * page_bytes > free:

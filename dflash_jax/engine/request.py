@@ -4,11 +4,14 @@ import dataclasses
 import time
 from typing import Literal
 
+from dflash_jax.decoding.state import pages_needed
+from dflash_jax.engine.grammar import Grammar
+from dflash_jax.engine.transcript import Transcript
 from dflash_jax.sampling import SamplingParams, Status
 
-type FinishReason = Literal["stop", "length", "error"]
+type FinishReason = Literal["stop", "length", "cancelled", "error"]
 
-_REASONS: dict[Status, FinishReason] = {Status.STOP: "stop", Status.LENGTH: "length", Status.ERROR: "error"}
+_REASONS: dict[Status, FinishReason | None] = {Status.RUNNING: None, Status.STOP: "stop", Status.LENGTH: "length"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +19,12 @@ class Completion:
     """What one prompt produced.
 
     Attributes:
-        token_ids: The output, its stop token included.
-        text: The output without its stop token or special tokens. None if the model has no tokenizer.
+        token_ids: The output, up to and with its stop token, or the token that completes its stop string.
+        text: The output without its stop token, stop string or special tokens. None if the model has no tokenizer.
         finish_reason: Why it ended.
         error: The cause, if `finish_reason` is "error".
         seed: Passing it again repeats the output.
+        logprobs: One for each token, if they were asked for.
         accept_lengths: Tokens emitted by each round. Prefill gives the first token, so they sum to one less
             than the output's length.
         compile_seconds: Time spent waiting for programs to compile or load.
@@ -33,6 +37,7 @@ class Completion:
     finish_reason: FinishReason
     error: str | None
     seed: int | None
+    logprobs: list[float] | None
     accept_lengths: list[int]
     compile_seconds: float
     first_token_seconds: float
@@ -43,51 +48,93 @@ class Completion:
 class Request:
     prompt: list[int]
     params: SamplingParams
-    started: float
+    negative: list[int] | None = None
+    grammar: Grammar | None = None
+    transcript: Transcript | None = None
+    started: float = 0.0
     output: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
     accept_lengths: list[int] = dataclasses.field(default_factory=list)
-    status: Status = Status.RUNNING
+    finish_reason: FinishReason | None = None
+    error: str | None = None
     compile_seconds: float = 0.0
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         if self.budget == 0:
-            self.status = Status.LENGTH
+            self.finish_reason = "length"
 
     @property
     def running(self) -> bool:
-        return self.status == Status.RUNNING
+        return self.finish_reason is None
 
     @property
     def budget(self) -> int:
         return self.params.max_new_tokens - len(self.output)
 
     @property
-    def shown(self) -> list[int]:
-        """The ids that make the text."""
-        return self.output[:-1] if self.status == Status.STOP else self.output
+    def length(self) -> int:
+        """Of the longer branch."""
+        return max(len(self.prompt), len(self.negative or ())) + len(self.output)
 
-    def record(self, tokens: list[int], status: Status) -> None:
+    def pages(self, page_size: int) -> int:
+        branches = self.prompt, self.negative or ()
+        return sum(pages_needed(len(ids), self.params.max_new_tokens, page_size) for ids in branches)
+
+    def record(self, tokens: list[int], logprobs: list[float], status: Status) -> None:
+        """Takes a round's result, up to the token that completes a stop string."""
+        before, output = len(self.output), self.output + tokens
+        if self.params.stop and self.transcript:
+            counts = range(max(before, self.params.min_new_tokens) + 1, len(output) + (status != Status.STOP))
+            if last := next((count for count in counts if self.transcript.stops_at(output, count)), None):
+                output, status = output[:last], Status.STOP
+
         elapsed = time.perf_counter() - self.started - self.compile_seconds
-        if tokens and self.output:
-            self.accept_lengths.append(len(tokens))
+        if tokens and before:
+            self.accept_lengths.append(len(output) - before)
             self.decode_seconds = elapsed - self.first_token_seconds
         elif tokens:
             self.first_token_seconds = elapsed
-        self.output += tokens
-        self.status = status
+        self.logprobs[before:] = logprobs[: len(output) - before]
+        self.output, self.finish_reason = output, _REASONS.get(status, "error")
+        if self.finish_reason == "error":
+            self.error = self._cause(status)
 
-    def completion(self, text: str | None) -> Completion:
-        failure = f"the target's logits for output token {len(self.output)} are NaN or infinite"
+    def text(self) -> str | None:
+        """As much as no later token can change."""
+        if self.transcript is None:
+            return None
+        self.transcript.read(self.output, len(self.output) - (self.finish_reason == "stop"), final=not self.running)
+        return self.transcript.certain if self.running else self.transcript.text
+
+    def completion(self) -> Completion:
+        """A request that is still running counts as cancelled."""
+        self.finish_reason = self.finish_reason or "cancelled"
         return Completion(
             token_ids=self.output,
-            text=text,
-            finish_reason=_REASONS[self.status],
-            error=failure if self.status == Status.ERROR else None,
+            text=self.text(),
+            finish_reason=self.finish_reason,
+            error=self.error,
             seed=self.params.seed,
+            logprobs=self.logprobs if self.params.logprobs else None,
             accept_lengths=self.accept_lengths,
             compile_seconds=self.compile_seconds,
             first_token_seconds=self.first_token_seconds,
             decode_seconds=self.decode_seconds,
         )
+
+    def _cause(self, status: Status) -> str:
+        params, place = self.params, f"output token {len(self.output)}"
+        if status == Status.NOT_FINITE:
+            return f"the target's logits for {place} are NaN or infinite"
+        if self.grammar and self.grammar.error:
+            return f"the grammar's parser failed at {place}: {self.grammar.error}"
+        limits = {
+            "the grammar": params.has_grammar,
+            "allowed_ranges": params.allowed_ranges,
+            "min_new_tokens": len(self.output) < params.min_new_tokens,
+            "logit_bias": params.logit_bias,
+        }
+        causes = " and ".join(name for name, used in limits.items() if used) or "the target's logits"
+        return f"no token is legal as {place}, given {causes}"

@@ -1,39 +1,40 @@
 """Runs requests on the device, a batch at a time, dispatching rounds ahead of the results that it reads."""
 
 import collections
-import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from dflash_jax.decoding import Caches, DecodeState
-from dflash_jax.decoding.state import pages_needed
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.programs import Programs, read_report
+from dflash_jax.engine.programs import Programs, Stage, read_report
 from dflash_jax.engine.request import Request
-from dflash_jax.sampling import SamplingParams, Settings
+from dflash_jax.sampling import SamplingParams
 from pallas_kernels.backend import on_gpu
 
 
 class Runner:
-    def __init__(
-        self, programs: Programs, limits: Limits, make_settings: Callable[[Sequence[SamplingParams]], Settings]
-    ) -> None:
-        self.programs, self.limits, self._make_settings = programs, limits, make_settings
+    """`sampler_options` go to `SamplerState.create`."""
+
+    def __init__(self, programs: Programs, limits: Limits, **sampler_options: Any) -> None:
+        self.programs, self.limits, self._sampler_options = programs, limits, sampler_options
         self.lock = threading.RLock()
         self._models = programs.target, programs.drafter
         self._caches: Caches | None = None
         self._owner: object = None
+        self._idle = Request([0], SamplingParams(max_new_tokens=0, temperature=0, seed=0))
         # A CPU does the work on the host's own cores, so a round past the end would be pure loss.
         self._dispatch_ahead = 2 if on_gpu() else 1
         caches = jax.eval_shape(lambda: Caches.empty(*self._models, 1, limits.page_size))
-        programs.check(self._state([], 1, caches))
+        programs.draft_shape(self._state([], 1, caches))
 
-    def serve(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Finishes the requests, yielding whenever some have grown. The caller holds `lock` while this runs."""
+    def serve(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """Finishes the requests, yielding those that each dispatch changed. The caller holds `lock` meanwhile."""
         batches = self._divide(requests)
         # One size for the whole call: a short batch is cheaper than another compilation.
         size = self.limits.batch_bucket(max(map(len, batches), default=1))
@@ -41,17 +42,17 @@ class Runner:
             while unfinished := [request for request in batch if request.running]:
                 yield from self._serve_batch(unfinished, size, requests)
 
-    def warmup(self, batch: int, prompt_length: int) -> None:
-        size = self.limits.batch_bucket(batch)
-        chunks = {self.limits.chunk_bucket(size, length) for length in range(1, prompt_length + 1)}
-        self.programs.compile(self._state([], size, self._pools()), chunks)
+    def warmup(self, like: Request, batch: int, prompt_length: int) -> None:
+        state = self._state([like], self.limits.batch_bucket(batch), self._pools())
+        chunks = {self.limits.chunk_bucket(len(state.table.lengths), n) for n in range(1, prompt_length + 1)}
+        self.programs.compile(state, chunks, grammar=like.params.has_grammar)
 
     def _divide(self, requests: Sequence[Request]) -> list[list[Request]]:
         """In order, into batches that fit `max_batch` and the pool."""
         batches: list[list[Request]] = []
         free = 0
         for request in filter(lambda request: request.running, requests):
-            pages = pages_needed(len(request.prompt), request.params.max_new_tokens, self.limits.page_size)
+            pages = request.pages(self.limits.page_size)
             if pages > free or len(batches[-1]) == self.limits.max_batch:
                 batches.append([])
                 free = self.limits.pages
@@ -59,33 +60,53 @@ class Runner:
             free -= pages
         return batches
 
-    def _serve_batch(self, batch: list[Request], size: int, call: Sequence[Request]) -> Iterator[None]:
+    def _serve_batch(self, batch: list[Request], size: int, call: Sequence[Request]) -> Iterator[list[Request]]:
         """Stops early if another call takes the pools while this one is paused; `serve` then starts it again."""
         self._owner = turn = object()
-        state = self._state(batch, size, self._pools())
-        longest = max(len(request.prompt) + len(request.output) for request in batch)
-        chunk = self.limits.chunk_bucket(size, longest)
-        if seconds := self.programs.compile(state, [chunk]):
+        state, grammar = self._state(batch, size, self._pools()), any(request.grammar for request in batch)
+        chunk = self.limits.chunk_bucket(len(state.table.lengths), max(request.length for request in batch))
+        if seconds := self.programs.compile(state, [chunk], grammar):
             for request in call:
                 request.compile_seconds += seconds * request.running
 
-        prefills = [self.programs.prefill(size, chunk)] * -(-longest // chunk)
-        # Every round emits a token, so no more than this can be needed.
-        most_bursts = -(-(max(request.budget for request in batch) - 1) // self.programs.burst)
-        schedule = itertools.chain(prefills, itertools.repeat(self.programs.rounds(size), most_bursts))
+        # A grammar's masks need the last round's tokens.
+        schedule, ahead = self._dispatch(batch, state, chunk, grammar), 1 if grammar else self._dispatch_ahead
         in_flight: collections.deque[Array] = collections.deque()
         while self._owner is turn and any(request.running for request in batch):
-            for program in itertools.islice(schedule, self._dispatch_ahead - len(in_flight)):
-                state, report = program(state)
-                self._caches = state.caches
-                report.copy_to_host_async()
-                in_flight.append(report)
-            grew = False
-            for row, tokens, status in read_report(in_flight.popleft()):
-                batch[row].record(tokens, status)
-                grew = True
-            if grew:
-                yield
+            in_flight.extend(itertools.islice(schedule, ahead - len(in_flight)))
+            changed = []
+            for row, tokens, logprobs, status in read_report(in_flight.popleft()):
+                if batch[row].running:  # The device knows nothing of stop strings.
+                    batch[row].record(tokens, logprobs, status)
+                    changed.append(batch[row])
+            yield changed
+
+    def _dispatch(self, batch: list[Request], state: DecodeState, chunk: int, grammar: bool) -> Iterator[Array]:
+        """Each turn dispatches one step, and yields its report without waiting for it."""
+
+        def advance(stage: Stage, *inputs: Any) -> Array:
+            nonlocal state
+            state, report = self.programs.run(stage, state, *inputs)
+            self._caches = state.caches
+            report.copy_to_host_async()
+            return report
+
+        size, words = state.sampler.settings.allowed.shape
+        # Every round emits a token, so no more than this can be needed.
+        rounds = max(request.budget - (not request.output) for request in batch)
+        root = np.zeros((size, 1), int)
+        first_mask = _masks(batch, root, root, words)[:, 0]
+        for _ in range(-(-max(request.length for request in batch) // chunk)):
+            yield advance(Stage("prefill", chunk), first_mask)
+        if not grammar:
+            yield from (advance(Stage("rounds")) for _ in range(0, rounds, self.programs.burst))
+            return
+        tree = self.programs.run(Stage("propose"), state)
+        for _ in range(rounds):
+            tokens, parents = jax.device_get((tree.tokens, tree.parents))
+            report = advance(Stage("verify"), tree, _masks(batch, tokens, parents, words))
+            tree = self.programs.run(Stage("propose"), state)
+            yield report
 
     def _pools(self) -> Caches:
         """The pools from the last batch, or new ones if an interrupt fell between donating and getting them back."""
@@ -94,9 +115,23 @@ class Runner:
         return self._caches
 
     def _state(self, batch: list[Request], size: int, caches: Caches) -> DecodeState:
-        """Noise goes by position, so a request resumes with its output so far as more prompt."""
-        idle = size - len(batch)
-        prompts = [request.prompt + request.output for request in batch] + [[0]] * idle
-        params = [dataclasses.replace(request.params, max_new_tokens=request.budget) for request in batch]
-        settings = self._make_settings(params + [SamplingParams(max_new_tokens=0)] * idle)
-        return DecodeState.create(*self._models, prompts, settings, max_context=self.limits.max_context, caches=caches)
+        rows = batch + [self._idle] * (size - len(batch))
+        return DecodeState.create(
+            *self._models,
+            [request.prompt for request in rows],
+            [request.params for request in rows],
+            negative_prompts=[request.negative for request in rows],
+            outputs=[request.output for request in rows],
+            max_context=self.limits.max_context,
+            caches=caches,
+            **self._sampler_options,
+        )
+
+
+def _masks(batch: list[Request], tokens: np.ndarray, parents: np.ndarray, words: int) -> np.ndarray:
+    """What each row's grammar allows after each node."""
+    masks = np.full((*tokens.shape, words), -1, np.int32)
+    for request, mask, *draft in zip(batch, masks, tokens, np.broadcast_to(parents, tokens.shape), strict=False):
+        if request.grammar and request.running:
+            mask[:] = request.grammar.masks(request.output, *(each.tolist() for each in draft))
+    return masks

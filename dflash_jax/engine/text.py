@@ -12,7 +12,7 @@ class Tokenizer:
     """Wraps a transformers tokenizer."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.wrapped = tokenizer
         vocabulary = tokenizer.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self._longest_token: int = max(map(len, vocabulary))
@@ -36,17 +36,17 @@ class Tokenizer:
         if len(text) > max_context * self._longest_token:
             raise ValueError(f"the prompt's {len(text)} characters cannot fit in max_context={max_context} tokens")
         text.encode()  # Names a stray surrogate, which the tokenizer would report as a wrong type.
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def encode_chat(self, conversation: Conversation, max_context: int, options: Mapping[str, Any]) -> list[int]:
         check_conversation(conversation)
-        if not self._tokenizer.chat_template:
+        if not self.wrapped.chat_template:
             raise ValueError("the model has no chat template; use generate (on the command line, --raw)")
-        template = self._tokenizer.get_chat_template(tools=options.get("tools"))
+        template = self.wrapped.get_chat_template(tools=options.get("tools"))
         try:
             _check_options(template, options)
             options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-            text = self._tokenizer.apply_chat_template(list(conversation), tokenize=False, **options)
+            text = self.wrapped.apply_chat_template(list(conversation), tokenize=False, **options)
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the model's chat template failed: {error}") from error
         return self.encode(text, max_context, add_special_tokens=False)
@@ -54,7 +54,7 @@ class Tokenizer:
     def decode_after(self, before: list[int], ids: list[int]) -> str:
         """The text that `ids` add to `before`. Decoded alone, some tokenizers' first word loses its space."""
         start, whole = (
-            self._tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            self.wrapped.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for part in (before, before + ids)
         )
         return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (characters are meant)

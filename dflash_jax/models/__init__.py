@@ -2,6 +2,7 @@
 
 from dflash_jax.models.llama import Llama
 from dflash_jax.models.llama_files import load_target
+from dflash_jax.models.shortlist import Shortlist
 from dflash_jax.models.target import Pending, Target
 
-__all__ = ["Llama", "Pending", "Target", "load_target"]
+__all__ = ["Llama", "Pending", "Shortlist", "Target", "load_target"]

@@ -56,8 +56,10 @@ class Llama(struct.PyTreeNode):
         tapped = jnp.concatenate([outputs[layer] for layer in taps], axis=-1) if taps else embedded[..., :0]
         return Pending(outputs[-1], tapped, tuple(jnp.stack(rows) for rows in zip(*new_rows, strict=True)))
 
-    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float32[Array, "*rows vocab"]:
-        return self.decoder.logits(hidden, self.head)
+    def logits(
+        self, hidden: Float[Array, "*rows hidden"], head: Float[Array, "vocab hidden"] | None = None
+    ) -> Float32[Array, "*rows vocab"]:
+        return self.decoder.logits(hidden, self.head if head is None else head)
 
     def commit(
         self,

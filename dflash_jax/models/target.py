@@ -49,7 +49,10 @@ class Target(Protocol):
         Tap i is the residual stream that leaves layer i, with no norm applied even after the last layer.
         """
 
-    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float32[Array, "*rows vocab"]: ...
+    def logits(
+        self, hidden: Float[Array, "*rows hidden"], head: Float[Array, "vocab hidden"] | None = None
+    ) -> Float32[Array, "*rows vocab"]:
+        """`head` is some rows of the model's own, to compute only their logits."""
 
     def commit(
         self,

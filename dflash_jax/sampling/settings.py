@@ -1,43 +1,60 @@
 """A batch's sampling parameters as arrays, so that changing them compiles nothing."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
-import jax
 import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float32, Int32, UInt32
 
-from dflash_jax import checks
+from dflash_jax.sampling import masks
 from dflash_jax.sampling.params import SamplingParams
+from pallas_kernels.sampling import Filters
 
 
 class Settings(struct.PyTreeNode):
     max_new_tokens: Int32[Array, " batch"]
-    temperature: Float32[Array, " batch"]
+    min_new_tokens: Int32[Array, " batch"]
+    penalty_window: Int32[Array, " batch"]
+    guidance_scale: Float32[Array, " batch"]
+    logprobs: Bool[Array, " batch"]
     seed: UInt32[Array, "batch 2"]  # The high word, then the low one.
-    is_stop: Bool[Array, "batch vocab"]
-    real_tokens: Int32[Array, ""]  # Ids from here up only pad the head, and are never drawn.
+    filters: Filters
+    allowed: Int32[Array, "batch words"]
+    stops: Int32[Array, "batch words"]
 
     @classmethod
-    def create(
-        cls,
-        params: Sequence[SamplingParams],
-        vocab_size: int,
-        *,
-        eos_token_ids: Sequence[int] = (),
-        real_tokens: int | None = None,
+    def on_host(
+        cls, params: Sequence[SamplingParams], vocab_size: int, eos_token_ids: Sequence[int], real_tokens: int
     ) -> Self:
-        is_stop = np.zeros((len(params), vocab_size), bool)
-        for row, each in zip(is_stop, params, strict=True):
-            for token in (*each.stop_token_ids, *(() if each.ignore_eos else eos_token_ids)):
-                row[checks.integer("a stop token id", token, 0, vocab_size - 1)] = True
-        arrays = (
-            np.array([each.max_new_tokens for each in params], np.int32),
-            np.array([each.temperature for each in params], np.float32),
-            np.array([divmod(each.seeded().seed or 0, 2**32) for each in params], np.uint32),
-            is_stop,
-            np.int32(real_tokens or vocab_size),
-        )
-        return cls(*jax.device_put(arrays))
+        def allowed(each: SamplingParams) -> np.ndarray:
+            ranges = each.allowed_ranges or [(0, vocab_size)]
+            return masks.in_ranges([(start, min(stop, real_tokens)) for start, stop in ranges], vocab_size)
+
+        def stops(each: SamplingParams) -> np.ndarray:
+            return masks.among([*each.stop_token_ids, *(() if each.ignore_eos else eos_token_ids)], vocab_size)
+
+        windows = [each.max_new_tokens if each.penalty_window is None else each.penalty_window for each in params]
+        fields: dict[str, Any] = {
+            "max_new_tokens": column(params, "max_new_tokens", np.int32),
+            "min_new_tokens": column(params, "min_new_tokens", np.int32),
+            "penalty_window": np.array(windows, np.int32),
+            "guidance_scale": column(params, "guidance_scale", np.float32),
+            "logprobs": column(params, "logprobs", bool),
+            "seed": np.array([divmod(each.seeded().seed or 0, 2**32) for each in params], np.uint32),
+            "allowed": np.array([masks.pack_bits(allowed(each)) for each in params]),
+            "stops": np.array([masks.pack_bits(stops(each)) for each in params]),
+        }
+        filters: dict[str, Any] = {
+            "temperature": np.array([0 if each.greedy else each.temperature for each in params], np.float32),
+            "top_k": np.array([max(each.top_k or 0, 0) for each in params], np.int32),
+            "top_p": column(params, "top_p", np.float32),
+            "min_keep": column(params, "min_keep", np.int32),
+            "min_p": column(params, "min_p", np.float32),
+        }
+        return cls(filters=Filters(**filters), **fields)
+
+
+def column(params: Sequence[SamplingParams], name: str, dtype: type) -> Any:
+    return np.array([getattr(each, name) for each in params], dtype)

@@ -1,70 +1,80 @@
-"""From the target's logits at a draft's nodes to the tokens that the round emits."""
-
-import enum
-from collections.abc import Callable
+"""From the target's logits to the tokens that each slot emits. Sampling is verifying a draft of one node."""
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Float, Int32
+from jaxtyping import Bool, Float, Float32, Int32
 
-from dflash_jax.sampling.draw import draw
-from dflash_jax.sampling.settings import Settings
+from dflash_jax.sampling.choices import Choices
+from dflash_jax.sampling.rules import AcceptRule, accept_equal
+from dflash_jax.sampling.state import SamplerState, Status
 from dflash_jax.tree import Tree, pick
-
-# Given a draft and the token that the target chose after each node, says which nodes are accepted.
-type AcceptRule = Callable[[Tree, Int32[Array, "batch nodes"]], Bool[Array, "batch nodes"]]
-
-
-class Status(enum.IntEnum):
-    RUNNING = 0
-    STOP = 1
-    LENGTH = 2
-    ERROR = 3
+from pallas_kernels.sampling import has_bit
+from pallas_kernels.sampling.scores import WORD
 
 
 class Verdict(struct.PyTreeNode):
     """Node `path[b, i]` is followed by `tokens[b, i]`, for i below `counts[b]`. Later entries mean nothing."""
 
     tokens: Int32[Array, "batch nodes"]
+    logprobs: Float32[Array, "batch nodes"]  # 0 for a slot that does not ask.
     path: Int32[Array, "batch nodes"]
     counts: Int32[Array, " batch"]
-    status: Int32[Array, " batch"]  # RUNNING also for a row that took no part.
+    status: Int32[Array, " batch"]  # RUNNING also for a slot that took no part.
 
 
-def accept_equal(tree: Tree, chosen: Int32[Array, "batch nodes"]) -> Bool[Array, "batch nodes"]:
-    """Accepts a node that holds the target's own choice, so no draft can change the text."""
-    return tree.tokens == pick(chosen, tree.parents)
+def sample(
+    logits: Float[Array, "batch vocab"],
+    state: SamplerState,
+    *,
+    mask: Int32[Array, "batch words"] | None = None,
+    active: Bool[Array, " batch"] | None = None,
+) -> tuple[SamplerState, Verdict]:
+    """Emits one token in each slot that is running and `active`. `mask` packs the tokens that are allowed."""
+    anchor = Tree.chain(pick(state.tokens, state.lengths[:, None] - 1)[:, 0], state.tokens[:, :0])
+    return verify(logits[:, None], anchor, state, mask=None if mask is None else mask[:, None], active=active)
 
 
-def judge(
+def verify(
     logits: Float[Array, "batch nodes vocab"],
     tree: Tree,
-    anchor_positions: Int32[Array, " batch"],
-    budgets: Int32[Array, " batch"],
-    settings: Settings,
+    state: SamplerState,
     accept_rule: AcceptRule = accept_equal,
-) -> Verdict:
-    """Follows the accepted path, and cuts it after a stop token, at the budget, or before broken logits."""
+    *,
+    mask: Int32[Array, "batch nodes words"] | None = None,
+    active: Bool[Array, " batch"] | None = None,
+) -> tuple[SamplerState, Verdict]:
+    """Emits the accepted path and one token more, cut after a stop token, at the budget, or before broken logits.
+
+    `logits` and `mask` are for the position after each node. No rule can accept a token that a mask bans.
+    """
 
     def first(where: Array) -> Array:
         return jnp.where(where, step, len(step) + 1).min(axis=1)
 
-    step = jnp.arange(tree.tokens.shape[1])
-    chosen, sound = draw(logits, anchor_positions[:, None] + tree.depths() + 1, settings)
-    path, length = tree.accepted_path(accept_rule(tree, chosen))
+    choices, step = Choices(logits, tree, state, mask), jnp.arange(tree.tokens.shape[1])
+    match accept_rule(tree, choices):
+        case (accepted, chosen) if jnp.shape(chosen) == tree.tokens.shape:
+            chosen = jnp.clip(chosen, 0, logits.shape[-1] - 1).astype(jnp.int32)
+        case _:
+            raise ValueError(f"an accept rule must return (accepted, tokens), each of shape {tree.tokens.shape}")
+    path, length = tree.accepted_path(accepted & choices.allows(tree.parents, tree.tokens))
     tokens = jnp.where(step < length[:, None] - 1, pick(tree.tokens, jnp.roll(path, -1, axis=1)), pick(chosen, path))
 
-    stop_at = first(pick(settings.is_stop, tokens)) + 1
+    budgets = state.budgets if active is None else jnp.where(active, state.budgets, 0)
+    stop_at = first(has_bit(pick(state.settings.stops, tokens // WORD), tokens)) + 1
     wanted = jnp.minimum(jnp.minimum(length, budgets), stop_at)
-    counts = jnp.minimum(wanted, first(~pick(sound, path)))
+    tops = pick(choices.draw.tops, path)
+    counts = jnp.minimum(wanted, first(~jnp.isfinite(tops)))
     endings = [
         (counts == budgets, Status.LENGTH),
         (counts == stop_at, Status.STOP),
-        (counts < wanted, Status.ERROR),
+        (counts < wanted, Status.NOT_FINITE),
+        ((counts < wanted) & (counts == first(tops == -jnp.inf)), Status.NO_LEGAL_TOKEN),
         (budgets == 0, Status.RUNNING),
     ]
     status = jnp.zeros_like(counts)
     for happened, ending in endings:  # The last that holds wins.
         status = jnp.where(happened, int(ending), status)
-    return Verdict(tokens, path, counts, status)
+    state = state.append(tokens, counts).replace(status=jnp.where(state.running, status, state.status))
+    return state, Verdict(tokens, choices.logprobs(path, tokens), path, counts, status)

@@ -36,6 +36,10 @@ def outputs():
         yield f"target/{name}", load(causal_lm, config)(tokens).logits[0]
 
     target = load(causal_lm, tiny.QWEN3)
+    for name, options in tiny.GENERATIONS.items():
+        given = {key: torch.tensor([value]) if isinstance(value, list) else value for key, value in options.items()}
+        yield f"generate/{name}", target.generate(tokens[:, :9], do_sample=False, max_new_tokens=30, **given)[0, 9:]
+
     states = target(tokens[:, : tiny.ANCHOR_AT], output_hidden_states=True).hidden_states
     for name, config in tiny.DRAFTERS.items():
         drafter = load(dflash_model, config)

@@ -1,22 +1,20 @@
-"""The `dflash-jax` command."""
+"""`dflash-jax generate`."""
 
 import dataclasses
 import json
-import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
 import tyro
 
-from dflash_jax.decoding.state import check_prompt
+from dflash_jax import checks
+from dflash_jax.cli.sampling_flags import SamplingFlags, json_object
 from dflash_jax.engine import Completion, Engine
 from dflash_jax.engine.prompts import read_prompts
 from dflash_jax.engine.text import Conversation
 from dflash_jax.models.checkpoint import Checkpoint
-from dflash_jax.sampling import SamplingParams
+from dflash_jax.sampling import AcceptRule, CoinRule, SamplingParams, accept_equal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +37,15 @@ class Generate:
     """JSON for the chat template, such as '{"enable_thinking": false}'."""
     json: bool = False
     """Print one completion a line, as JSON."""
-    max_new_tokens: int | None = None
-    """The most tokens to generate (default: the model's setting, or 256)."""
-    temperature: float | None = None
-    """0 is greedy. Giving it replaces the model's own way of sampling."""
-    seed: int | None = None
-    """Repeats a sampled text. Prompt i of a file takes this seed plus i."""
-    stop_token_ids: tuple[int, ...] = ()
-    """Tokens that end a completion, beside the model's own."""
-    ignore_eos: bool = False
-    """Carry on past the model's own stop tokens."""
+    sampling: tyro.conf.OmitArgPrefixes[SamplingFlags] = dataclasses.field(default_factory=SamplingFlags)
+    negative_prompt: str | None = None
+    """What --guidance-scale steers every prompt away from."""
+    accept_rule: Literal["equal", "coin"] = "equal"
+    """The default keeps a seed's text, and the coin rule only its distribution."""
+    threshold_single: float = 1.0
+    """The coin rule accepts any draft this likely. Lossy below 1."""
+    threshold_acc: float = 1.0
+    """The coin rule divides a draft's probability by this. Lossy below 1."""
     dtype: Literal["bfloat16", "float32"] | None = None
     """Default: bfloat16 on a GPU, float32 on a CPU."""
     implementation: Literal["triton", "xla"] | None = None
@@ -63,37 +60,43 @@ class Generate:
     """The KV pool's capacity."""
 
     def run(self) -> None:
-        prompts, options = self._read_prompts(), self._read_template_options()
+        prompts, options, rule = self._read_prompts(), self._read_template_options(), self._read_accept_rule()
         checkpoint = Checkpoint(self.model)
-        recommended = checkpoint.generation_config()
-        if self.temperature is not None:
-            recommended = {"max_new_tokens": recommended.get("max_new_tokens")}
-        sampling = self._given("max_new_tokens", "temperature", "seed", "stop_token_ids", "ignore_eos")
-        params = dataclasses.replace(SamplingParams.from_generation_config(recommended), **sampling)
+        params = self.sampling.over(checkpoint.generation_config())
+        if (self.negative_prompt is None) != (params.guidance_scale == 1):
+            raise ValueError("--negative-prompt and a --guidance-scale other than 1 go together")
+        if params.logprobs and not self.json:
+            raise ValueError("--logprobs needs --json")
         engine = Engine.from_pretrained(
             checkpoint,
             drafter=None if self.drafter.lower() == "none" else self.drafter,
             tree=None if self.tree == "none" else self.tree,
+            accept_rule=rule,
             **self._given("dtype", "implementation", "max_batch", "max_context", "prefill_chunk", "kv_tokens"),
         )
         encoded = [self._encode(engine, *item, params, options) for item in prompts.items()]
+        negative = None
+        if self.negative_prompt is not None:
+            negative = self._encode(engine, "--negative-prompt: ", self.negative_prompt, params, options)
 
         if len(encoded) == 1 and not self.json:
-            stream = engine.stream(encoded[0], params)
+            stream = engine.stream(encoded[0], params, negative_prompt=negative)
             for piece in stream:
                 print(piece, end="", flush=True)
             print()
             completions = [stream.completion] if stream.completion else []
         else:
             # With one seed, repeated prompts would give copies rather than samples.
-            seeds = [None if self.seed is None else (self.seed + index) % 2**64 for index in range(len(encoded))]
-            completions = engine.generate(encoded, [dataclasses.replace(params, seed=seed) for seed in seeds])
+            seeds = [None if params.seed is None else (params.seed + index) % 2**64 for index in range(len(encoded))]
+            each = [dataclasses.replace(params, seed=seed) for seed in seeds]
+            completions = engine.generate(encoded, each, negative_prompts=[negative] * len(encoded))
             for completion in completions:
                 print(json.dumps(dataclasses.asdict(completion)) if self.json else f"{completion.text}\n")
-        print(_summary(completions, sampled=params.temperature > 0), file=sys.stderr)
+        warning = ", lossy" if isinstance(rule, CoinRule) and rule.lossy else ""
+        print(_summary(completions, sampled=not params.greedy) + warning, file=sys.stderr)
         failures = [f"{place}{done.error}" for place, done in zip(prompts, completions, strict=True) if done.error]
         if failures:
-            raise FloatingPointError("\n".join(failures))
+            raise RuntimeError("\n".join(failures))
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -107,15 +110,16 @@ class Generate:
         raise ValueError("give either a non-empty prompt or --prompts FILE")
 
     def _read_template_options(self) -> dict[str, Any]:
-        try:
-            options = json.loads(self.template_options)
-        except ValueError:
-            options = None
-        if not isinstance(options, dict):
-            raise ValueError(f"--template-options must be a JSON object, not {self.template_options}")
+        options = json_object("--template-options", self.template_options)
         if options and self.raw:
             raise ValueError("--template-options has no effect with --raw")
         return options
+
+    def _read_accept_rule(self) -> AcceptRule:
+        coin = CoinRule(self.threshold_single, self.threshold_acc)
+        if coin.lossy and self.accept_rule != "coin":
+            raise ValueError("--threshold-single and --threshold-acc need --accept-rule coin")
+        return coin if self.accept_rule == "coin" else accept_equal
 
     def _encode(
         self, engine: Engine, place: str, prompt: str | Conversation, params: SamplingParams, options: dict[str, Any]
@@ -126,7 +130,7 @@ class Generate:
             if isinstance(prompt, str) and not self.raw:
                 prompt = [{"role": "user", "content": prompt}]
             ids = engine.encode(prompt, **options)
-            check_prompt(ids, params.max_new_tokens, len(engine.target.embedding), engine.limits.max_context)
+            checks.prompt(ids, params.max_new_tokens, len(engine.target.embedding), engine.limits.max_context)
         except ValueError as error:
             raise ValueError(f"{place}{error}") from error
         return list(ids)
@@ -144,34 +148,3 @@ def _summary(completions: list[Completion], *, sampled: bool) -> str:
     if sampled and len(completions) == 1:
         parts.append(f"seed {completions[0].seed}")
     return ", ".join(parts)
-
-
-def enable_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has told JAX where to."""
-    if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "dflash-jax"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    command = tyro.extras.subcommand_cli_from_dict(
-        {"generate": Generate}, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
-    )
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
-    enable_compilation_cache()
-    try:
-        command.run()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush it at exit.
-        return 1
-    except (ValueError, OSError, FloatingPointError, jax.errors.JaxRuntimeError) as error:
-        print(f"dflash-jax: error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

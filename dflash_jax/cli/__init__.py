@@ -1,0 +1,38 @@
+"""The `dflash-jax` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import tyro
+
+from dflash_jax.cli.generate import Generate
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has told JAX where to."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "dflash-jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command = tyro.extras.subcommand_cli_from_dict(
+        {"generate": Generate}, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
+    )
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
+    enable_compilation_cache()
+    try:
+        command.run()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush it at exit.
+        return 1
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"dflash-jax: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

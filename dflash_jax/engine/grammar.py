@@ -1,0 +1,87 @@
+"""JSON schemas and regexes as token masks, through llguidance."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int32
+
+from dflash_jax.engine.text import Tokenizer
+from dflash_jax.sampling import SamplingParams, masks
+from pallas_kernels.sampling.scores import WORD
+
+# With no bound on whitespace, a model can spend its whole budget on it.
+_JSON_WHITESPACE = r"[ \n\r\t]{1,20}"
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary, and keeps the latest."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        try:
+            import llguidance.hf
+        except ImportError as error:
+            raise ValueError("json_schema and regex need llguidance: install dflash-jax[grammar]") from error
+        if not eos_token_ids:
+            raise ValueError("json_schema and regex need the model's eos_token_id, to end the output with")
+        self._matchers, self._eos = llguidance.LLMatcher, list(eos_token_ids)
+        self._vocabulary = llguidance.hf.from_tokenizer(tokenizer.wrapped, max(vocab_size, tokenizer.size), self._eos)
+        self._ended = masks.pack_bits(masks.among(self._eos, vocab_size))
+        self._compile = functools.lru_cache(64)(self._compile_anew)
+
+    def of(self, params: SamplingParams) -> "Grammar":
+        return Grammar(self._compile(params.json_schema, params.regex), self._eos, self._ended)
+
+    def _compile_anew(self, schema: Any, regex: str | None) -> Any:
+        if regex is None:
+            source = self._matchers.grammar_from_json_schema(schema, {"whitespace_pattern": _JSON_WHITESPACE})
+        else:
+            source = self._matchers.grammar_from_regex(regex)
+        matcher = self._matchers(self._vocabulary, source, log_level=0)
+        matcher.compute_bitmask()  # Finds out a grammar that matches nothing.
+        if matcher.is_error():
+            raise ValueError(f"{'json_schema' if schema else 'regex'} cannot be used: {matcher.get_error().strip()}")
+        return matcher
+
+
+class Grammar:
+    """One request's parser. Between calls it has read committed tokens only."""
+
+    def __init__(self, start: Any, eos: Sequence[int], ended: np.ndarray) -> None:
+        self._start, self._eos, self._ended = start, eos, ended
+        self._matcher: Any = None
+        self._read = 0
+        self.error: str | None = None
+
+    def masks(self, output: list[int], tokens: list[int], parents: list[int]) -> Int32[np.ndarray, "nodes words"]:
+        """What may follow each node of a draft that continues `output`: nothing, once its path breaks the grammar."""
+        # Put back only at the end, so that an interrupt or a parser error leads to a fresh start.
+        matcher, self._matcher = self._matcher, None
+        if matcher is None:
+            matcher, self._read = self._start.deep_copy(), 0
+        matcher.consume_tokens(list(itertools.takewhile(lambda token: token not in self._eos, output[self._read :])))
+        allowed = np.zeros((len(tokens), len(self._ended)), np.int32)
+
+        def visit(node: int, ended: bool) -> None:
+            allowed[node] = (
+                self._ended if ended else np.frombuffer(matcher.compute_bitmask(), np.int32, len(self._ended))
+            )
+            if matcher.is_error():
+                allowed[node], self.error = 0, matcher.get_error().splitlines()[0]
+            for child in range(node + 1, len(tokens)):
+                word, bit = divmod(tokens[child], WORD)
+                if parents[child] != node or not allowed[node, word] >> bit & 1:
+                    continue
+                if tokens[child] in self._eos:
+                    visit(child, ended=True)
+                else:
+                    matcher.consume_token(tokens[child])
+                    visit(child, ended=False)
+                    matcher.rollback(1)
+
+        # Only ignore_eos carries on past the end, and then nothing else may follow.
+        visit(0, ended=bool(output) and output[-1] in self._eos)
+        self._matcher, self._read = None if matcher.is_error() else matcher, len(output)
+        return allowed

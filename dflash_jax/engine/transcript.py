@@ -1,0 +1,44 @@
+"""A completion's text, decoded as its tokens come."""
+
+from collections.abc import Sequence
+
+from dflash_jax.engine.text import Tokenizer
+
+
+class Transcript:
+    """`text` never ends in part of a character, until `final` says that no more will come."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: Sequence[str]) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        # Only the tokens after the last clean character boundary are decoded again.
+        self._before, self._settled_tokens, self._settled_text = prompt, 0, ""
+        self.text, self.stopped = "", False
+
+    def read(self, output: list[int], count: int, *, final: bool = False) -> None:
+        """Catches up with the first `count` tokens of `output`."""
+        if self.stopped or not (unsettled := output[self._settled_tokens : count]):
+            return
+        tail = self._tokenizer.decode_after(self._before, unsettled)
+        whole = tail if final else tail.rstrip("\N{REPLACEMENT CHARACTER}")
+        self.text = self._settled_text + whole
+        if tail and whole == tail:
+            self._before, self._settled_tokens, self._settled_text = unsettled, count, self.text
+
+    def stops_at(self, output: list[int], count: int) -> bool:
+        """Whether the last of those tokens completes a stop string. If so, the text ends before that string."""
+        self.read(output, count - 1)
+        old = len(self.text)
+        self.read(output, count)
+        starts = [self.text.find(stop, max(old - len(stop) + 1, 0)) for stop in self._stops]
+        if found := [start for start in starts if start >= 0]:
+            self.text, self.stopped = self.text[: min(found)], True
+        return self.stopped
+
+    @property
+    def certain(self) -> str:
+        """The text without an ending that may grow into a stop string."""
+        text = self.text
+        for start in range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return text[:start]
+        return text
