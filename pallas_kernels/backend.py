@@ -94,6 +94,6 @@ def barrier() -> None:
         triton.debug_barrier()
 
 
-def only_if[Result](condition: Array, compute: Callable[[], Result], otherwise: Any) -> Result:
+def only_if[Result](condition: Array, compute: Callable[[], Result], otherwise: Any, shape: tuple[int, ...] = ()) -> Result:
     """`compute()`, or else the floats `otherwise`. Triton cannot return a bare constant from a branch."""
-    return lax.cond(condition, compute, lambda: jax.tree.map(lambda value: jnp.float32(value) + 0, otherwise))
+    return lax.cond(condition, compute, lambda: jax.tree.map(lambda value: jnp.full(shape, value, jnp.float32) + 0, otherwise))

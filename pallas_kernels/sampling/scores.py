@@ -20,6 +20,17 @@ class Edits(NamedTuple):
     left: Int32[Array, "batch rows edits"]
 
 
+class Adjustment(NamedTuple):
+    """All of a token's penalties and its bias, as a slope on each side of 0 and a shift."""
+
+    above: Array
+    below: Array
+    shift: Array
+
+    def apply(self, logits: Array) -> Array:
+        return logits * jnp.where(logits > 0, self.above, self.below) + self.shift
+
+
 class Penalties(NamedTuple):
     window: Float32[Array, " batch"]
     repetition: Float32[Array, " batch"]
@@ -39,13 +50,13 @@ class Penalties(NamedTuple):
     def active(self) -> Array:
         return self.counting | (self.window != 1) | self.biased
 
-    def apply(self, logits: Array) -> Array:
-        """With every field broadcast against `logits`, and `also_seen` unpacked."""
+    def adjustment(self) -> Adjustment:
+        """With the fields broadcast against each other, and `also_seen` unpacked."""
         exponent = self.window_counts.astype(jnp.float32) * jnp.log2(self.window)
         factor = jnp.exp2(jnp.clip(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
         factor = jnp.where((self.counts > 0) | self.also_seen, factor * self.repetition, factor)
         cost = jnp.where(self.counts > 0, self.frequency * self.counts.astype(jnp.float32) + self.presence, 0.0)
-        return logits * jnp.where(logits > 0, 1 / factor, factor) + (self.bias - cost)
+        return Adjustment(1 / factor, factor, self.bias - cost)
 
 
 class Scoring(NamedTuple):
@@ -91,7 +102,7 @@ def reference_scores(x: Scoring) -> Float32[Array, "batch rows vocab"]:
                 counts=penalties.counts.at[counted].add(1, mode="drop"),
                 window_counts=penalties.window_counts.at[entered].add(1, mode="drop").at[left].add(-1, mode="drop"),
             )
-        return penalties.apply(logits)
+        return penalties.adjustment().apply(logits)
 
     every_row = jax.vmap(jax.vmap(penalise, in_axes=(0, None, 0)))
     logits = masked_logits(x)

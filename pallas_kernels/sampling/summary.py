@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ from pallas_kernels import backend
 from pallas_kernels.backend import Ref
 from pallas_kernels.sampling.cut import Filters
 from pallas_kernels.sampling.noise import GROUP
-from pallas_kernels.sampling.scores import Penalties, Scoring, has_bit, nan_to_inf
+from pallas_kernels.sampling.scores import Adjustment, Penalties, Scoring, has_bit, nan_to_inf
 
 
 class Summary(NamedTuple):
@@ -22,13 +23,14 @@ class Summary(NamedTuple):
     heads: Any  # The largest score.
     seconds: Any  # The next, which equals it in a tie. For top-k and top-p.
     masses: Any  # The sum of exp((score - head) / temperature). For top-p.
-    changed: Any  # Whether the scores differ from the logits.
+    changed: Any  # Whether the scores may differ from the logits.
     scores: Any  # By token, for the changed groups alone: few are, and writing all would triple the traffic.
-    lses: Any  # By tile, of the masked logits. For rows that ask.
+    lses: Any  # Of the masked logits. For rows that ask.
 
 
 class _Tiles(NamedTuple):
-    rows: int
+    steps: int
+    rows: int  # In a step.
     groups: int
     warps: int
 
@@ -49,79 +51,99 @@ def _penalties_at(refs: Penalties, batch: Array, ids: Array, words: Array, prese
     )
 
 
+def _first_edit(edits: Sequence[Array], start: Array, end: Array) -> Array:
+    return functools.reduce(jnp.minimum, (jnp.where(ids >= start, ids, end) for ids in edits)).min()
+
+
 def _kernel(x: Scoring, filter_refs: Filters, wants_lse_ref: Ref, out: Summary, *, tiles: _Tiles) -> None:
-    """One tile of the vocabulary, for a few rows of one sequence, which share its penalty tables."""
+    """One tile of the vocabulary, for some rows of one sequence, which share its penalty tables."""
     (_, row_count, vocab_size), tile, batch = x.logits.shape, pl.program_id(1), pl.program_id(2)
-    # A row past the end repeats the last one.
-    rows = jnp.minimum(pl.program_id(0) * tiles.rows + jnp.arange(tiles.rows), row_count - 1)
-    groups = tile * tiles.groups + jnp.arange(tiles.groups)
-    ids = groups[None, :, None] * GROUP + jnp.arange(GROUP)[None, None, :]
-    words, present = jnp.minimum(groups, x.mask.shape[-1] - 1)[None, :, None], ids < vocab_size
-    by_token, by_group = (batch, rows[:, None, None], ids), (batch, rows[:, None], groups[None, :])
+    groups = (tile * tiles.groups + jnp.arange(tiles.groups))[None, :]
+    ids = groups[:, :, None] * GROUP + jnp.arange(GROUP)[None, None, :]
+    words, present = jnp.minimum(groups, x.mask.shape[-1] - 1), ids < vocab_size
+    first_row = pl.program_id(0) * tiles.steps * tiles.rows
+    end = jnp.minimum((tile + 1) * tiles.groups * GROUP, vocab_size)
 
-    whole = jnp.broadcast_to(present, (tiles.rows, tiles.groups, GROUP))
-    logits = backend.load(x.logits.at[by_token], whole, -jnp.inf).astype(jnp.float32)
-    allowed = has_bit(x.mask[batch, rows[:, None, None], words], ids)
-    filters = Filters(*(ref[batch] for ref in filter_refs))
-    penalties = _penalties_at(x.penalties, batch, ids, words, present)
+    def rows_from(step: Array | int, count: int = tiles.rows) -> Array:
+        first = first_row + step * tiles.rows
+        return jnp.minimum(first + jnp.arange(count), row_count - 1)  # A row past the end repeats the last one.
 
-    def penalise() -> Array:
-        scores = penalties.apply(logits)
-        if x.edits is None:
-            return scores
-        edit, has_edit = backend.block(0, pl.next_power_of_2(x.edits.left.shape[-1]), x.edits.left.shape[-1])
-        index = batch, rows[:, None], jnp.arange(edit.size)[None, :]
-        edits = [backend.load(ref.at[index], (rows >= 0)[:, None] & has_edit[None, :], -1) for ref in x.edits]
-        start, end = tile * tiles.groups * GROUP, jnp.minimum((tile + 1) * tiles.groups * GROUP, vocab_size)
+    def fetch(step: Array | int) -> tuple[Array, Array]:
+        rows, wanted = rows_from(step)[:, None], jnp.broadcast_to(present, (tiles.rows, tiles.groups, GROUP))
+        logits = backend.load(x.logits.at[batch, rows[:, :, None], ids], wanted & (step < tiles.steps), -jnp.inf)
+        return logits, x.mask[batch, rows, words]
 
-        def first_edit(start: Array) -> Array:
-            return functools.reduce(jnp.minimum, (jnp.where(each >= start, each, end) for each in edits)).min()
+    def edits_of(rows: Array) -> list[Array]:
+        count = x.edits.left.shape[-1]
+        columns = jnp.arange(pl.next_power_of_2(count))[None, :]
+        wanted = (rows >= 0)[:, None] & (columns < count)
+        return [backend.load(ref.at[batch, rows[:, None], columns], wanted, -1) for ref in x.edits]
 
-        def rescore(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            token, scores = carry
-            counted, entered, left = ((each == token).astype(jnp.int32) for each in edits)
-            own = _penalties_at(x.penalties, batch, token, token // GROUP, token >= 0)
-            own = own._replace(
-                counts=own.counts + counted.sum(axis=1), window_counts=own.window_counts + (entered - left).sum(axis=1)
-            )
-            edited = own.apply(x.logits[batch, rows, token].astype(jnp.float32))
-            return first_edit(token + 1), jnp.where(ids == token, edited[:, None, None], scores)
+    first = fetch(0)
+    filters, wants_lse = Filters(*(ref[batch] for ref in filter_refs)), wants_lse_ref[batch]
+    penalties = _penalties_at(x.penalties, batch, ids, words[:, :, None], present)
+    adjustment = backend.only_if(penalties.active, penalties.adjustment, Adjustment(1, 1, 0), ids.shape)
+    adjusted = ((adjustment.below != 1) | (adjustment.shift != 0)).astype(jnp.int32).max(axis=2)
+    first_edit = end
+    if x.edits is not None:
+        every_edit = edits_of(rows_from(0, tiles.steps * tiles.rows))
+        first_edit = jnp.where(penalties.active, _first_edit(every_edit, tile * tiles.groups * GROUP, end), end)
 
-        return lax.while_loop(lambda carry: carry[0] < end, rescore, (first_edit(start), scores))[1]
+    def rescore(rows: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (token, scores, changed), edits = carry, edits_of(rows)
+        counted, entered, left = ((each == token).astype(jnp.int32) for each in edits)
+        own = _penalties_at(x.penalties, batch, token, token // GROUP, token >= 0)
+        own = own._replace(
+            counts=own.counts + counted.sum(axis=1), window_counts=own.window_counts + (entered - left).sum(axis=1)
+        )
+        edited = own.adjustment().apply(x.logits[batch, rows, token].astype(jnp.float32))
+        scores = jnp.where(ids == token, edited[:, None, None], scores)
+        return _first_edit(edits, token + 1, end), scores, changed | (groups == token // GROUP).astype(jnp.int32)
 
-    @pl.when(wants_lse_ref[batch])
-    def _() -> None:
-        out.lses[batch, rows, tile] = log_sum_exp(jnp.where(allowed, logits, -jnp.inf).reshape(tiles.rows, -1))
+    def turn(step: Array, fetched: tuple[Array, Array]) -> tuple[Array, Array]:
+        (logits, mask), following, rows = fetched, fetch(step + 1), rows_from(step)
+        logits, allowed, by_group = logits.astype(jnp.float32), has_bit(mask[:, :, None], ids), (batch, rows[:, None], groups)
 
-    scores = jnp.where(allowed, nan_to_inf(lax.cond(penalties.active, penalise, lambda: logits)), -jnp.inf)
-    heads = scores.max(axis=2)
-    is_head = scores == heads[:, :, None]
-    # One reduction counts both the ties and, in the higher bits, the changes.
-    marks = (is_head.astype(jnp.int32) + jnp.where(scores == logits, 0, 2 * GROUP)).sum(axis=2)
-    changed = marks >= 2 * GROUP
-    out.heads[by_group], out.changed[by_group] = heads, changed.astype(out.changed.dtype)
-    backend.store(out.scores.at[by_token], scores, mask=jnp.broadcast_to(changed[:, :, None], scores.shape))
+        @pl.when(wants_lse)
+        def write_lses() -> None:
+            out.lses[by_group] = log_sum_exp(jnp.where(allowed, logits, -jnp.inf))
 
-    @pl.when(filters.uses_top_k | filters.uses_top_p)
-    def _() -> None:
-        tied = marks & (2 * GROUP - 1) > 1
-        out.seconds[by_group] = jnp.where(tied, heads, jnp.where(is_head, -jnp.inf, scores).max(axis=2))
+        scores, changed = adjustment.apply(logits), adjusted | (mask != -1).astype(jnp.int32)
+        if x.edits is not None:
+            carry = first_edit, scores, changed
+            _, scores, changed = lax.while_loop(lambda carry: carry[0] < end, functools.partial(rescore, rows), carry)
+        scores = jnp.where(allowed, nan_to_inf(scores), -jnp.inf)
+        heads = scores.max(axis=2)
+        out.heads[by_group], out.changed[by_group] = heads, changed.astype(out.changed.dtype)
+        wanted = jnp.broadcast_to(changed[:, :, None] != 0, scores.shape)
+        backend.store(out.scores.at[batch, rows[:, None, None], ids], scores, mask=wanted)
 
-    @pl.when(filters.uses_top_p)
-    def _() -> None:
-        finite = jnp.where(heads == -jnp.inf, 0.0, heads)
-        out.masses[by_group] = exp_over(filters.temperature, scores - finite[:, :, None]).sum(axis=2)
+        @pl.when(filters.uses_top_k | filters.uses_top_p)
+        def write_seconds() -> None:
+            is_head = scores == heads[:, :, None]
+            tied = is_head.astype(jnp.float32).sum(axis=2) > 1
+            out.seconds[by_group] = jnp.where(tied, heads, jnp.where(is_head, -jnp.inf, scores).max(axis=2))
+
+        @pl.when(filters.uses_top_p)
+        def write_masses() -> None:
+            finite = jnp.where(heads == -jnp.inf, 0.0, heads)
+            out.masses[by_group] = exp_over(filters.temperature, scores - finite[:, :, None]).sum(axis=2)
+
+        return following
+
+    lax.fori_loop(0, tiles.steps, turn, first)
 
 
 def log_sum_exp(values: Array) -> Array:
-    """Over the last axis of a matrix."""
-    top = values.max(axis=1)
+    """Over the last axis."""
+    top = values.max(axis=values.ndim - 1)
     top = jnp.where(top == -jnp.inf, 0.0, top)
-    return top + jnp.log(jnp.exp(values - top[:, None]).sum(axis=1))
+    return top + jnp.log(exp_over(1.0, values - top[..., None]).sum(axis=values.ndim - 1))
 
 
 def _choose_tiles(batch: int, rows: int, groups: int) -> _Tiles:
-    return _Tiles(min(pl.next_power_of_2(rows), 4), min(pl.next_power_of_2(groups), 32), 4)
+    rows = min(pl.next_power_of_2(rows), 16 if batch > 2 else 4)
+    return _Tiles(pl.cdiv(rows, 2), min(rows, 2), min(pl.next_power_of_2(groups), 32), 4)
 
 
 def summarise(x: Scoring, filters: Filters, wants_lse: Array) -> Summary:
@@ -129,14 +151,13 @@ def summarise(x: Scoring, filters: Filters, wants_lse: Array) -> Summary:
     tiles = _choose_tiles(batch, rows, groups)
     count = pl.cdiv(groups, tiles.groups)
 
-    def array(width: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, rows, width), dtype)
+    def array(width: int = 1, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((batch, rows, count * tiles.groups * width), dtype)
 
-    padded = count * tiles.groups
     return backend.launch(
         functools.partial(_kernel, tiles=tiles),
-        [Summary(*[array(padded)] * 3, array(padded, jnp.int8), array(padded * GROUP), array(count))],
+        [Summary(array(), array(), array(), array(dtype=jnp.int8), array(GROUP), array())],
         name="summarise_scores",
-        grid=(pl.cdiv(rows, tiles.rows), count, batch),
+        grid=(pl.cdiv(rows, tiles.steps * tiles.rows), count, batch),
         warps=tiles.warps,
     )(x, filters, wants_lse)[0]
