@@ -10,7 +10,7 @@ import time
 
 from benchmarks import workloads as w
 
-GPU_SUITES = ["attention", "rounds", "startup", "real"]
+GPU_SUITES = ["attention", "sampling", "rounds", "startup", "real"]
 
 
 def run_worker(python, module, env=None, **arguments):
@@ -30,6 +30,12 @@ def run_suite(suite, args):
             for cache in ("cold", "warm"):
                 ours |= run_worker(sys.executable, suite, env, model=args.model, cache=cache, launched=time.time())
         return ours, {}
+    if suite == "sampling":
+        with tempfile.TemporaryDirectory() as folder:
+            if path := args.prompts and f"{folder}/logits.npy":
+                run_worker(sys.executable, "real_logits", path=path, **files)
+            ours = run_worker(sys.executable, suite, real_logits=path)
+            return ours, run_worker(args.peer_python, "peers.sampling", real_logits=path)
     if suite == "real":
         return run_worker(sys.executable, suite, drafter=args.drafter, count=100, tokens=256, **files), {}
     if suite == "cpu":
@@ -42,7 +48,7 @@ def run_suite(suite, args):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"cpu, or any of {', '.join(GPU_SUITES)} (default: those)")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for real and cpu")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for sampling, real and cpu")
     parser.add_argument("--drafter", help="a DFlash drafter for the model")
     parser.add_argument("--prompts", help='JSON Lines with a "prompt" on each line')
     parser.add_argument(

@@ -1,5 +1,6 @@
 """The choice between kernel and reference, and the only import of Pallas's Triton backend."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -81,10 +82,16 @@ def dot(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
 
 def exp2(x: Array) -> Array:
     """2**x for float32, in one instruction: the library's version spends more on subnormal results."""
-    if not on_gpu():
-        return jnp.exp2(x)
-    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    code = "ex2.approx.ftz.f32 $0, $1;"
+    return _approximate("ex2", x) if on_gpu() else jnp.exp2(x)
+
+
+def log(x: Array) -> Array:
+    """For a float32 array, in two instructions. Near 1 the error is 2e-7 absolute, rather than relative."""
+    return _approximate("lg2", x) * math.log(2) if on_gpu() else jnp.log(x)
+
+
+def _approximate(instruction: str, x: Array) -> Array:
+    code, like = f"{instruction}.approx.ftz.f32 $0, $1;", jax.ShapeDtypeStruct(x.shape, x.dtype)
     return triton.elementwise_inline_asm(code, args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[like])[0]
 
 
@@ -94,6 +101,10 @@ def barrier() -> None:
         triton.debug_barrier()
 
 
-def only_if[Result](condition: Array, compute: Callable[[], Result], otherwise: Any, shape: tuple[int, ...] = ()) -> Result:
+def only_if[Result](
+    condition: Array, compute: Callable[[], Result], otherwise: Any, shape: tuple[int, ...] = ()
+) -> Result:
     """`compute()`, or else the floats `otherwise`. Triton cannot return a bare constant from a branch."""
-    return lax.cond(condition, compute, lambda: jax.tree.map(lambda value: jnp.full(shape, value, jnp.float32) + 0, otherwise))
+    return lax.cond(
+        condition, compute, lambda: jax.tree.map(lambda value: jnp.full(shape, value, jnp.float32) + 0, otherwise)
+    )

@@ -45,8 +45,9 @@ EVERYTHING = {
 GUIDED["everything"] = EVERYTHING
 PARSED |= {"everything, greedy": EVERYTHING | {"regex": "[a-k]+", "temperature": 0}}
 PARSED |= {"everything with a regex": EVERYTHING | {"regex": "[a-k]+"}}
+SEED = 11
 CASES = {"neutral": {}} | ALONE | GUIDED | PARSED
-PARAMS = {name: dj.SamplingParams(seed=5, max_new_tokens=24, logprobs=True, **each) for name, each in CASES.items()}
+PARAMS = {name: dj.SamplingParams(seed=SEED, max_new_tokens=32, logprobs=True, **each) for name, each in CASES.items()}
 # The first token tells a scripted drafter which text to read.
 PROMPTS = {name: [index, *range(64, 66 + index % 7)] for index, name in enumerate(CASES)}
 NEGATIVE = [70, 71, 72, 73, 74]
@@ -79,7 +80,7 @@ def plain(engine):
 def test_every_option_changes_the_text(engine, plain):
     neutral = engine.generate(list(PROMPTS.values()), PARAMS["neutral"])
     same = [name for name, out in zip(CASES, neutral, strict=True) if out.token_ids == plain[name].token_ids]
-    assert same == ["neutral"]
+    assert same == ["neutral"], same
     assert {out.finish_reason for out in plain.values()} == {"stop", "length"}
 
 
@@ -87,7 +88,7 @@ def test_every_option_changes_the_text(engine, plain):
 def test_plain_decoding_follows_the_oracle(engine, plain, name):
     prompt, params, output = PROMPTS[name], PARAMS[name], plain[name].token_ids
     logits = np.asarray(one_pass_logits(engine.target, texts_of([prompt, NEGATIVE], [plain[name]] * 2)), float)
-    noise = jax.jit(lambda: Noise.at(np.uint32(0), np.uint32(5), jnp.arange(64)).gumbels(272))()
+    noise = jax.jit(lambda: Noise.at(np.uint32(0), np.uint32(SEED), jnp.arange(64)).gumbels(272))()
     params = dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, 257])
     for done, token in enumerate(output):
         positive, negative = logits[0, len(prompt) - 1 + done], logits[1, len(NEGATIVE) - 1 + done]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxtyping import Float32, Int32
 from pallas_kernels.sampling.noise import GROUP
 
 # The cut that keeps every finite score.
-LOWEST = np.finfo(np.float32).min
+LOWEST: Any = np.finfo(np.float32).min
 
 
 class Filters(NamedTuple):
@@ -94,7 +94,7 @@ def search(tally: Callable[[Array], Tally], quota: Quota, low: Array, top: Array
         return low, high, jnp.where(dropped, share, low_share), jnp.where(dropped, high_share, share), step + 1
 
     zero = jnp.float32(0)
-    start = low, top, zero, quota.log_share(Tally(zero, zero, top, top)), zero
+    start: tuple[Array, ...] = low, top, zero, quota.log_share(Tally(zero, zero, top, top)), zero
     return lax.while_loop(lambda bounds: bounds[0] < bounds[1], narrow, start)[0]
 
 

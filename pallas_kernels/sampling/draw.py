@@ -14,7 +14,7 @@ from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.sampling.cut import LOWEST, Filters, Quota, reference_cuts
 from pallas_kernels.sampling.noise import GROUP, Noise
-from pallas_kernels.sampling.row import Row
+from pallas_kernels.sampling.row import Layout, Row
 from pallas_kernels.sampling.scores import Scoring, masked_logits, nan_to_inf, reference_scores
 from pallas_kernels.sampling.summary import Summary, log_sum_exp, summarise
 
@@ -85,7 +85,9 @@ def _draw_kernel(row: Row, summary: Summary, seeds: Ref, positions: Ref, wants_l
     noise = Noise.at(seeds[batch, 0], seeds[batch, 1], positions[row.at])
 
     def sample() -> Array:
-        cut, quota = backend.only_if(filters.uses_top_k | filters.uses_top_p, row.survivors, (LOWEST, Quota(1, 1)))
+        cut, quota = backend.only_if(
+            filters.uses_top_k | filters.uses_top_p, row.survivors, (LOWEST, Quota._make([1, 1]))
+        )
         ceilings = row.ceilings(noise)
 
         def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -114,8 +116,8 @@ def _cut_kernel(row: Row, summary: Summary, out: Ref) -> None:
     out[row.at] = jnp.maximum(backend.only_if(searching, cut, LOWEST), row.filters.min_p_cut(row.top))
 
 
-def _row_config(rows: int, groups: int) -> tuple[int, int, int]:
-    return min(max(groups // 256, 1), 16), min(groups, 128), min(groups, 128)
+def _choose_layout(rows: int, groups: int) -> Layout:
+    return Layout(min(max(groups // 256, 1), 16), min(groups, 64), min(groups, 64))
 
 
 def _for_each_row(
@@ -128,21 +130,19 @@ def _for_each_row(
     *rest: Array,
 ) -> Any:
     batch, rows, groups = summary.heads.shape
-    warps, *chunks = _row_config(batch * rows, pl.next_power_of_2(groups))
+    layout = _choose_layout(batch * rows, pl.next_power_of_2(groups - 1))
 
     def run(logits: Ref, summary: Summary, filters: Filters, rest: tuple[Ref, ...], out: Any, queue: Ref) -> None:
-        kernel(Row(logits, summary, filters, queue, tuple(chunks)), summary, *rest, out)
+        kernel(Row(logits, summary, filters, queue, layout), summary, *rest, out)
 
-    queue = jax.ShapeDtypeStruct((batch, rows, groups + 1), jnp.int32)
-    launch = backend.launch(run, (outputs, queue), name=name, grid=(rows, batch), warps=warps)
+    queue = jax.ShapeDtypeStruct((batch, rows, groups), jnp.int32)
+    launch = backend.launch(run, (outputs, queue), name=name, grid=(rows, batch), warps=layout.warps)
     return launch(logits, summary, filters, rest)[0]
 
 
 @jax.jit
 def _triton_draw(x: Scoring, filters: Filters, seeds: Array, positions: Array, wants_lse: Array) -> Draw:
-    outputs = Draw(
-        *map(functools.partial(jax.ShapeDtypeStruct, positions.shape), (jnp.int32, jnp.float32, jnp.float32))
-    )
+    outputs = Draw._make(jax.ShapeDtypeStruct(positions.shape, dtype) for dtype in ("int32", "float32", "float32"))
     summary = summarise(x, filters, wants_lse)
     return _for_each_row(_draw_kernel, "draw_tokens", outputs, x.logits, summary, filters, seeds, positions, wants_lse)
 

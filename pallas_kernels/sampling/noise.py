@@ -1,6 +1,7 @@
 """Random numbers that are a counter hash of (seed, position, purpose, token id), in kernels and outside them."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jaxtyping import Float32, Int32, UInt32
 
 # Consecutive tokens that share a summary. It is part of the noise's definition: changing it changes seeded text.
 GROUP = 32
+
+type Log = Callable[[Array], Array]
 
 _GOLDEN = np.uint32(0x9E3779B9)
 
@@ -36,16 +39,18 @@ class Noise(NamedTuple):
         """Never 0 or 1. Small values keep all 32 bits, and they make the large noise that rare tokens need."""
         return jnp.minimum((self._bits(counters).astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
-    def gumbel(self, groups: Int32[Array, "*ids"], lanes: Int32[Array, "*ids"]) -> Float32[Array, "*ids"]:
+    def gumbel(
+        self, groups: Int32[Array, "*ids"], lanes: Int32[Array, "*ids"], log: Log = jnp.log
+    ) -> Float32[Array, "*ids"]:
         """Finite, standard Gumbel noise for the tokens `groups * GROUP + lanes`."""
         least = -jnp.log1p(-self.uniform(-1 - 2 * groups)) / GROUP
         is_least = lanes == (self._bits(-2 - 2 * groups) & (GROUP - 1)).astype(jnp.int32)
-        excess = -jnp.log(self.uniform(groups * GROUP + lanes))
-        return -jnp.log(jnp.where(is_least, least, least + excess))
+        excess = jnp.abs(log(self.uniform(groups * GROUP + lanes)))
+        return -log(jnp.where(is_least, least, least + excess))
 
-    def gumbel_ceiling(self, groups: Int32[Array, "*ids"]) -> Float32[Array, "*ids"]:
+    def gumbel_ceiling(self, groups: Int32[Array, "*ids"], log: Log = jnp.log) -> Float32[Array, "*ids"]:
         """Above the noise of every token in each group, with room for rounding."""
-        return math.log(GROUP) + 1e-3 - jnp.log(self.uniform(-1 - 2 * groups))
+        return math.log(GROUP) + 1e-3 - log(self.uniform(-1 - 2 * groups))
 
     def gumbels(self, vocab_size: int) -> Float32[Array, "*rows vocab"]:
         """Every token's noise, on a new last axis."""

@@ -1,6 +1,7 @@
 """One row of scores inside a kernel: its summary in registers, and its groups read from memory only on demand."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,21 +14,26 @@ from pallas_kernels.sampling.noise import GROUP, Noise
 from pallas_kernels.sampling.summary import Summary, exp_over
 
 
+class Layout(NamedTuple):
+    warps: int
+    tally_chunk: int  # Groups read at a time.
+    draw_chunk: int
+
+
 class Row:
     """The program's row. A group whose second score is below a pivot counts through its head alone, as most do."""
 
-    def __init__(self, logits: Ref, summary: Summary, filters: Filters, queue: Ref, chunks: tuple[int, int]) -> None:
+    def __init__(self, logits: Ref, summary: Summary, filters: Filters, queue: Ref, layout: Layout) -> None:
         self.at = pl.program_id(1), pl.program_id(0)
-        self._logits, self._summary, self._queue = logits, summary, queue
-        self._tally_chunk, self._draw_chunk = chunks
-        self._groups = jnp.arange(pl.next_power_of_2(summary.heads.shape[-1]))
+        self._logits, self._summary, self._queue, self._layout = logits, summary, queue, layout
+        self._group_count = pl.cdiv(logits.shape[-1], GROUP)
+        self._groups = jnp.arange(pl.next_power_of_2(self._group_count))
         self.filters = Filters(*(ref[self.at[0]] for ref in filters))
         self._heads = self.read(summary.heads)
         self.top = self._heads.max()
 
     def read(self, ref: Ref, other: float = -jnp.inf) -> Array:
-        span, present = backend.block(0, pl.next_power_of_2(ref.shape[-1]), ref.shape[-1])
-        return backend.load(ref.at[*self.at, span], present, other)
+        return backend.load(ref.at[*self.at, self._groups], self._groups < self._group_count, other)
 
     def survivors(self) -> tuple[Array, Quota]:
         """The top-k cut, and top-p's quota of what it leaves."""
@@ -38,8 +44,8 @@ class Row:
             def mass_kept(scores: Array) -> Array:
                 return jnp.where(scores >= cut, self._mass(scores), 0.0)
 
-            none = jnp.zeros((self._tally_chunk, GROUP))
-            rest = self._fold(queued, self._tally_chunk, lambda sums, _, scores: sums + mass_kept(scores), none)
+            none = jnp.zeros((self._layout.tally_chunk, GROUP))
+            rest = self._fold(queued, self._layout.tally_chunk, lambda sums, _, scores: sums + mass_kept(scores), none)
             return cut, mass_kept(heads).sum() + rest.sum()
 
         def whole_mass() -> Array:
@@ -70,7 +76,8 @@ class Row:
             at_least = self._each(self._heads, score).join(self._each(seconds, score)).total()
             return lax.cond(quota.filled_by(at_least), lambda: score < self.top, exactly)
 
-        return lax.cond((at_most.sum() < quota.mass) | (score == self.top), lambda: score > self.top, closer)
+        surely_kept = ~quota.filled_by(Tally(quota.number, at_most.sum(), score, score)) | (score == self.top)
+        return lax.cond(surely_kept, lambda: score > self.top, closer)
 
     def first_best(self) -> Array:
         """The lowest id that has the top score."""
@@ -80,7 +87,7 @@ class Row:
 
     def ceilings(self, noise: Noise) -> Array:
         """For each group, a value that none of its scores reaches once its noise is added."""
-        return self._heads - self.top + self.filters.temperature * noise.gumbel_ceiling(self._groups)
+        return self._heads - self.top + self.filters.temperature * noise.gumbel_ceiling(self._groups, backend.log)
 
     def draw(self, noise: Noise, ceilings: Array, floor: Array, inclusive: Array) -> tuple[Array, Array]:
         """The token above `floor` whose score plus noise is the best, and that score."""
@@ -91,7 +98,7 @@ class Row:
 
         def compete(best: tuple[Array, Array, Array], groups: Array, scores: Array) -> tuple[Array, Array, Array]:
             lanes = jnp.arange(GROUP)[None, :]
-            noisy = scores - self.top + temperature * noise.gumbel(groups[:, None], lanes)
+            noisy = scores - self.top + temperature * noise.gumbel(groups[:, None], lanes, backend.log)
             noisy, ids = jnp.where(eligible(scores), noisy, -jnp.inf), groups[:, None] * GROUP + lanes
             value = noisy.max()
             token = jnp.where(noisy == value, ids, vocab_size).min()
@@ -102,7 +109,7 @@ class Row:
         def visit(carry: tuple) -> tuple:
             bar, visited, best = carry
             queued = self._enqueue(eligible(self._heads) & (ceilings >= bar) & (ceilings < visited))
-            best = self._fold(queued, self._draw_chunk, compete, best)
+            best = self._fold(queued, self._layout.draw_chunk, compete, best)
             return best[0], bar, best
 
         # The winner clears this bar 19 times in 20, and about 3 * GROUP ceilings do. Otherwise the bar drops once.
@@ -121,8 +128,10 @@ class Row:
         found = self._each(heads, pivot).total()
         if queued is None:
             return found
-        none = self._each(jnp.full((self._tally_chunk, GROUP), -jnp.inf), pivot)
-        rest = self._fold(queued, self._tally_chunk, lambda sums, _, scores: sums.join(self._each(scores, pivot)), none)
+        none = self._each(jnp.full((self._layout.tally_chunk, GROUP), -jnp.inf), pivot)
+        rest = self._fold(
+            queued, self._layout.tally_chunk, lambda sums, _, scores: sums.join(self._each(scores, pivot)), none
+        )
         return found.join(rest.total())
 
     def _open(self, chosen: Array) -> tuple[Array, Array]:
@@ -130,12 +139,16 @@ class Row:
         return jnp.where(chosen, -jnp.inf, self._heads), self._enqueue(chosen)
 
     def _enqueue(self, chosen: Array) -> Array:
-        places = jnp.cumsum(chosen.astype(jnp.int32))
+        # A column for each thread, so that only the columns' totals cross threads.
+        shape = -1, min(self._layout.warps * 32, len(chosen))
+        chosen, groups = chosen.reshape(shape), self._groups.reshape(shape)
+        counts = chosen.astype(jnp.int32).sum(axis=0)
+        places = (jnp.cumsum(counts) - counts)[None, :] + jnp.cumsum(chosen.astype(jnp.int32), axis=0)
         backend.barrier()
         # Place 0 is spare, because the interpreter writes even where the mask is false.
-        backend.store(self._queue.at[*self.at, jnp.where(chosen, places, 0)], self._groups, mask=chosen)
+        backend.store(self._queue.at[*self.at, jnp.where(chosen, places, 0)], groups, mask=chosen)
         backend.barrier()
-        return places.max()
+        return counts.sum()
 
     def _fold[Carry](
         self, queued: Array, size: int, step: Callable[[Carry, Array, Array], Carry], carry: Carry
@@ -156,7 +169,7 @@ class Row:
         """The groups' ids and scores, which are -inf past the vocabulary."""
         ids = groups[:, None] * GROUP + jnp.arange(GROUP)[None, :]
         present = ids < self._logits.shape[-1]
-        changed = backend.load(self._summary.changed.at[*self.at, groups], groups < self._summary.heads.shape[-1])
+        changed = backend.load(self._summary.changed.at[*self.at, groups], groups < self._group_count)
         logits = backend.load(self._logits.at[*self.at, ids], present, -jnp.inf).astype(jnp.float32)
         scores = backend.load(self._summary.scores.at[*self.at, ids], present, -jnp.inf)
         return ids, jnp.where(changed[:, None] != 0, scores, logits)

@@ -35,7 +35,7 @@ class _Tiles(NamedTuple):
     warps: int
 
 
-def exp_over(temperature: Array, gaps: Array) -> Array:
+def exp_over(temperature: Array | float, gaps: Array) -> Array:
     return backend.exp2(gaps * (math.log2(math.e) / temperature))
 
 
@@ -49,6 +49,13 @@ def _penalties_at(refs: Penalties, batch: Array, ids: Array, words: Array, prese
         window_counts=backend.load(refs.window_counts.at[batch, ids], present & (window != 1)),
         also_seen=has_bit(refs.also_seen[batch, words], ids),
     )
+
+
+def _edits_of(refs: Any, batch: Array, rows: Array) -> list[Array]:
+    count = refs.left.shape[-1]
+    columns = jnp.arange(pl.next_power_of_2(count))[None, :]
+    wanted = (rows >= 0)[:, None] & (columns < count)
+    return [backend.load(ref.at[batch, rows[:, None], columns], wanted, -1) for ref in refs]
 
 
 def _first_edit(edits: Sequence[Array], start: Array, end: Array) -> Array:
@@ -73,24 +80,18 @@ def _kernel(x: Scoring, filter_refs: Filters, wants_lse_ref: Ref, out: Summary, 
         logits = backend.load(x.logits.at[batch, rows[:, :, None], ids], wanted & (step < tiles.steps), -jnp.inf)
         return logits, x.mask[batch, rows, words]
 
-    def edits_of(rows: Array) -> list[Array]:
-        count = x.edits.left.shape[-1]
-        columns = jnp.arange(pl.next_power_of_2(count))[None, :]
-        wanted = (rows >= 0)[:, None] & (columns < count)
-        return [backend.load(ref.at[batch, rows[:, None], columns], wanted, -1) for ref in x.edits]
-
     first = fetch(0)
     filters, wants_lse = Filters(*(ref[batch] for ref in filter_refs)), wants_lse_ref[batch]
     penalties = _penalties_at(x.penalties, batch, ids, words[:, :, None], present)
-    adjustment = backend.only_if(penalties.active, penalties.adjustment, Adjustment(1, 1, 0), ids.shape)
+    adjustment = backend.only_if(penalties.active, penalties.adjustment, Adjustment._make([1, 1, 0]), ids.shape)
     adjusted = ((adjustment.below != 1) | (adjustment.shift != 0)).astype(jnp.int32).max(axis=2)
     first_edit = end
     if x.edits is not None:
-        every_edit = edits_of(rows_from(0, tiles.steps * tiles.rows))
+        every_edit = _edits_of(x.edits, batch, rows_from(0, tiles.steps * tiles.rows))
         first_edit = jnp.where(penalties.active, _first_edit(every_edit, tile * tiles.groups * GROUP, end), end)
 
     def rescore(rows: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (token, scores, changed), edits = carry, edits_of(rows)
+        (token, scores, changed), edits = carry, _edits_of(x.edits, batch, rows)
         counted, entered, left = ((each == token).astype(jnp.int32) for each in edits)
         own = _penalties_at(x.penalties, batch, token, token // GROUP, token >= 0)
         own = own._replace(
@@ -102,7 +103,11 @@ def _kernel(x: Scoring, filter_refs: Filters, wants_lse_ref: Ref, out: Summary, 
 
     def turn(step: Array, fetched: tuple[Array, Array]) -> tuple[Array, Array]:
         (logits, mask), following, rows = fetched, fetch(step + 1), rows_from(step)
-        logits, allowed, by_group = logits.astype(jnp.float32), has_bit(mask[:, :, None], ids), (batch, rows[:, None], groups)
+        logits, allowed, by_group = (
+            logits.astype(jnp.float32),
+            has_bit(mask[:, :, None], ids),
+            (batch, rows[:, None], groups),
+        )
 
         @pl.when(wants_lse)
         def write_lses() -> None:
@@ -151,12 +156,14 @@ def summarise(x: Scoring, filters: Filters, wants_lse: Array) -> Summary:
     tiles = _choose_tiles(batch, rows, groups)
     count = pl.cdiv(groups, tiles.groups)
 
-    def array(width: int = 1, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, rows, count * tiles.groups * width), dtype)
+    def array(dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+        # An odd width stops wide loads, so the second kernel's threads hold single groups, which they can scatter.
+        return jax.ShapeDtypeStruct((batch, rows, count * tiles.groups + 1), dtype)
 
+    scores = jax.ShapeDtypeStruct((batch, rows, count * tiles.groups * GROUP), jnp.float32)
     return backend.launch(
         functools.partial(_kernel, tiles=tiles),
-        [Summary(array(), array(), array(), array(dtype=jnp.int8), array(GROUP), array())],
+        [Summary(array(), array(), array(), array(jnp.int8), scores, array())],
         name="summarise_scores",
         grid=(pl.cdiv(rows, tiles.steps * tiles.rows), count, batch),
         warps=tiles.warps,
