@@ -8,7 +8,6 @@ import dflash_jax as dj
 from benchmarks import workloads as w
 from dflash_jax.engine.prompts import read_prompts
 
-
 SCHEMA = {
     "type": "object",
     "properties": {"steps": {"type": "array", "items": {"type": "string"}}, "answer": {"type": "integer"}},

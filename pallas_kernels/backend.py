@@ -46,11 +46,28 @@ def check_head_size(dim: int) -> None:
 
 
 def launch(
-    kernel: Callable[..., None], outputs: Any, *, name: str, grid: tuple[int, ...], warps: int, stages: int = 1
+    kernel: Callable[..., None],
+    outputs: Any,
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    warps: int,
+    stages: int = 1,
+    in_place: int = 0,
 ) -> Callable[..., Any]:
-    """A kernel over whole arrays: compiled on a GPU, interpreted elsewhere."""
-    options = triton.CompilerParams(num_warps=warps, num_stages=stages)
-    return pl.pallas_call(kernel, outputs, grid=grid, name=name, compiler_params=options, interpret=not on_gpu())
+    """A kernel over whole arrays: compiled on a GPU, interpreted elsewhere.
+
+    The first `in_place` outputs start as the first inputs.
+    """
+    return pl.pallas_call(
+        kernel,
+        outputs,
+        grid=grid,
+        name=name,
+        input_output_aliases={index: index for index in range(in_place)},
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=not on_gpu(),
+    )
 
 
 def block_size(size: int, limit: int) -> int:

@@ -33,5 +33,13 @@ def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
     models = jax.tree.map(lambda x: x.astype(dtype), (target, dflash))
     state = decoding.DecodeState.create(*models, [[1, 2]], dj.SamplingParams(max_new_tokens=99))
     text = lower(decoding.run, *models, state)
-    for kernel in ("paged_attention", "merge_attention", "rotate_qkv", "linear", "summarise_scores", "draw_tokens"):
+    for kernel in (
+        "paged_attention",
+        "merge_attention",
+        "rotate_qkv",
+        "linear",
+        "summarise_scores",
+        "rescore_edits",
+        "draw_tokens",
+    ):
         assert f'name = "{kernel}"' in text

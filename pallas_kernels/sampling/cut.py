@@ -31,6 +31,14 @@ class Filters(NamedTuple):
     def uses_top_p(self) -> Array:
         return (self.temperature > 0) & (self.top_p < 1)
 
+    @property
+    def top_k_quota(self) -> "Quota":
+        return Quota(self.top_k.astype(jnp.float32))
+
+    def top_p_quota(self, mass: Array) -> "Quota":
+        """Given the mass that top-k leaves."""
+        return Quota(self.min_keep.astype(jnp.float32), self.top_p * mass)
+
     def min_p_cut(self, top: Array) -> Array:
         """For a greedy row, the top score itself."""
         return jnp.maximum(top + self.temperature * jnp.maximum(jnp.log(self.min_p), LOWEST), LOWEST)
@@ -110,10 +118,10 @@ def reference_cuts(scores: Float32[Array, "batch rows vocab"], filters: Filters)
         every = functools.partial(tally, scores, masses)
         # The groups' maxima give a close lower bound for a fraction of the work.
         heads = jnp.pad(scores, (0, -len(scores) % GROUP), constant_values=-jnp.inf).reshape(-1, GROUP).max(axis=1)
-        top_k = Quota(filters.top_k.astype(jnp.float32))
+        top_k = filters.top_k_quota
         low = search(functools.partial(tally, heads, heads), top_k, start(filters.uses_top_k, LOWEST), top)
         low = jnp.where(filters.uses_top_k, search(every, top_k, low, top), LOWEST)
-        top_p = Quota(filters.min_keep.astype(jnp.float32), filters.top_p * jnp.where(scores >= low, masses, 0).sum())
+        top_p = filters.top_p_quota(jnp.where(scores >= low, masses, 0).sum())
         return jnp.where(filters.uses_top_p, search(every, top_p, start(filters.uses_top_p, low), top), low)
 
     tops, every_row = scores.max(axis=-1), jax.vmap(jax.vmap(cut, in_axes=(0, 0, None)))

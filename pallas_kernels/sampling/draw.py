@@ -1,6 +1,5 @@
-"""The two public operations, each as a pair of kernels and as an XLA reference."""
+"""The two public operations, each as kernels and as an XLA reference."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,11 +11,13 @@ from jaxtyping import Bool, Float32, Int32, UInt32
 
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
-from pallas_kernels.sampling.cut import LOWEST, Filters, Quota, reference_cuts
+from pallas_kernels.sampling.cut import LOWEST, Filters, reference_cuts
 from pallas_kernels.sampling.noise import GROUP, Noise
+from pallas_kernels.sampling.race import race
 from pallas_kernels.sampling.row import Layout, Row
 from pallas_kernels.sampling.scores import Scoring, masked_logits, nan_to_inf, reference_scores
-from pallas_kernels.sampling.summary import Summary, log_sum_exp, summarise
+from pallas_kernels.sampling.summarise import summarise
+from pallas_kernels.sampling.summary import Summary, log_sum_exp
 
 
 class Draw(NamedTuple):
@@ -80,29 +81,14 @@ def _reference_draw(x: Scoring, filters: Filters, seeds: Array, positions: Array
 
 
 def _draw_kernel(row: Row, summary: Summary, seeds: Ref, positions: Ref, wants_lse: Ref, out: Draw) -> None:
-    """Top-p's cut is never found. A winner that it drops becomes the floor for another draw, with the same noise."""
-    filters, batch = row.filters, row.at[0]
+    batch = row.at[0]
     noise = Noise.at(seeds[batch, 0], seeds[batch, 1], positions[row.at])
-
-    def sample() -> Array:
-        cut, quota = backend.only_if(
-            filters.uses_top_k | filters.uses_top_p, row.survivors, (LOWEST, Quota._make([1, 1]))
-        )
-        ceilings = row.ceilings(noise)
-
-        def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            _, floor, last = carry
-            token, score = row.draw(noise, ceilings, floor, inclusive=last < 0)
-            dropped = lax.cond(filters.uses_top_p, lambda: row.drops(quota, score), lambda: filters.uses_top_p)
-            return dropped, score, token
-
-        start = filters.temperature > 0, jnp.maximum(cut, filters.min_p_cut(row.top)), jnp.int32(-1)
-        return lax.while_loop(lambda carry: carry[0], attempt, start)[2]
+    sampled = (row.filters.temperature > 0) & jnp.isfinite(row.top)
 
     def lse() -> Array:
         return log_sum_exp(row.read(summary.lses)[None, :]).sum()
 
-    out.tokens[row.at] = lax.cond((filters.temperature > 0) & jnp.isfinite(row.top), sample, row.first_best)
+    out.tokens[row.at] = lax.cond(sampled, lambda: race(row, noise), row.first_best)
     out.tops[row.at] = row.top
     out.lses[row.at] = backend.only_if(wants_lse[batch], lse, 0)
 
@@ -117,7 +103,7 @@ def _cut_kernel(row: Row, summary: Summary, out: Ref) -> None:
 
 
 def _choose_layout(rows: int, groups: int) -> Layout:
-    return Layout(min(max(groups // 256, 1), 16), min(groups, 64), min(groups, 64))
+    return Layout(min(max(groups // 256, 1), 16), min(groups, 256), min(groups, 128))
 
 
 def _for_each_row(
@@ -129,13 +115,13 @@ def _for_each_row(
     filters: Filters,
     *rest: Array,
 ) -> Any:
-    batch, rows, groups = summary.heads.shape
-    layout = _choose_layout(batch * rows, pl.next_power_of_2(groups - 1))
+    (batch, rows, _), groups = logits.shape, pl.cdiv(logits.shape[-1], GROUP)
+    layout = _choose_layout(batch * rows, pl.next_power_of_2(groups))
 
     def run(logits: Ref, summary: Summary, filters: Filters, rest: tuple[Ref, ...], out: Any, queue: Ref) -> None:
         kernel(Row(logits, summary, filters, queue, layout), summary, *rest, out)
 
-    queue = jax.ShapeDtypeStruct((batch, rows, groups), jnp.int32)
+    queue = jax.ShapeDtypeStruct((batch, rows, groups + 1), jnp.int32)
     launch = backend.launch(run, (outputs, queue), name=name, grid=(rows, batch), warps=layout.warps)
     return launch(logits, summary, filters, rest)[0]
 

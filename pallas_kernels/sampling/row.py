@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels import backend
 from pallas_kernels.backend import Ref
 from pallas_kernels.sampling.cut import LOWEST, Filters, Quota, Tally, search
-from pallas_kernels.sampling.noise import GROUP, Noise
-from pallas_kernels.sampling.summary import Summary, exp_over
+from pallas_kernels.sampling.noise import GROUP
+from pallas_kernels.sampling.summary import Summary, exp_over, needs_detail, token_ids
 
 
 class Layout(NamedTuple):
@@ -24,56 +24,61 @@ class Row:
     """The program's row. A group whose second score is below a pivot counts through its head alone, as most do."""
 
     def __init__(self, logits: Ref, summary: Summary, filters: Filters, queue: Ref, layout: Layout) -> None:
-        self.at = pl.program_id(1), pl.program_id(0)
-        self._logits, self._summary, self._queue, self._layout = logits, summary, queue, layout
+        self.at, self.layout = (pl.program_id(1), pl.program_id(0)), layout
+        self._logits, self._summary, self._queue = logits, summary, queue
         self._group_count = pl.cdiv(logits.shape[-1], GROUP)
-        self._groups = jnp.arange(pl.next_power_of_2(self._group_count))
+        self.groups = jnp.arange(pl.next_power_of_2(self._group_count))
         self.filters = Filters(*(ref[self.at[0]] for ref in filters))
-        self._heads = self.read(summary.heads)
-        self.top = self._heads.max()
+        self.heads = self.read(summary.heads)
+        self.top = self.heads.max()
 
-    def read(self, ref: Ref, other: float = -jnp.inf) -> Array:
-        return backend.load(ref.at[*self.at, self._groups], self._groups < self._group_count, other)
+    def read(self, ref: Ref, other: float = -jnp.inf, written: Array | bool = True) -> Array:
+        return backend.load(ref.at[*self.at, self.groups], (self.groups < self._group_count) & written, other)
+
+    def mass(self, scores: Array) -> Array:
+        return exp_over(self.filters.temperature, scores - self.top)
+
+    def each(self, scores: Array, pivot: Array) -> Tally:
+        return Tally.each(scores, self.mass(scores), pivot)
 
     def survivors(self) -> tuple[Array, Quota]:
         """The top-k cut, and top-p's quota of what it leaves."""
 
         def top_k() -> tuple[Array, Array]:
-            cut, heads, queued = self.cut(Quota(filters.top_k.astype(jnp.float32)), jnp.float32(LOWEST))
+            cut, heads, queued = self.cut(filters.top_k_quota, jnp.float32(LOWEST))
 
             def mass_kept(scores: Array) -> Array:
-                return jnp.where(scores >= cut, self._mass(scores), 0.0)
+                return jnp.where(scores >= cut, self.mass(scores), 0.0)
 
-            none = jnp.zeros((self._layout.tally_chunk, GROUP))
-            rest = self._fold(queued, self._layout.tally_chunk, lambda sums, _, scores: sums + mass_kept(scores), none)
+            size = self.layout.tally_chunk
+            rest = self.fold(queued, size, lambda sums, _, scores: sums + mass_kept(scores), jnp.zeros((size, GROUP)))
             return cut, mass_kept(heads).sum() + rest.sum()
 
         def whole_mass() -> Array:
-            return (self._mass(self._heads) * self.read(self._summary.masses, 0)).sum()
+            return (self.mass(self.heads) * self.read(self._summary.masses, 0)).sum()
 
         filters = self.filters
         cut, mass = backend.only_if(filters.uses_top_k, top_k, (LOWEST, 0))
-        mass = backend.only_if(~filters.uses_top_k, whole_mass, mass)
-        return cut, Quota(filters.min_keep.astype(jnp.float32), filters.top_p * mass)
+        return cut, filters.top_p_quota(backend.only_if(~filters.uses_top_k, whole_mass, mass))
 
     def cut(self, quota: Quota, low: Array) -> tuple[Array, Array, Array]:
         """The quota's cut. Also the heads and the queue's length, which between them hold every score that it keeps."""
-        low = search(lambda pivot: self._tally(self._heads, pivot), quota, low, self.top)
-        heads, queued = self._open((self.read(self._summary.seconds) >= low) & (low < self.top))
+        low = search(lambda pivot: self._tally(self.heads, pivot), quota, low, self.top)
+        heads, queued = self._open((self._seconds()[1] >= low) & (low < self.top))
         return search(lambda pivot: self._tally(heads, pivot, queued), quota, low, self.top), heads, queued
 
     def drops(self, quota: Quota, score: Array) -> Array:
         """Whether the quota drops a token with this score. Bounds from the summary nearly always tell."""
-        seconds, masses = self.read(self._summary.seconds), self.read(self._summary.masses, 0)
-        crowded = seconds > score
-        at_most = jnp.where(self._heads > score, self._mass(self._heads) * jnp.where(crowded, masses, 1.0), 0.0)
+        seconds, seconds_at_most = self._seconds()
+        crowded, masses = seconds_at_most > score, self.read(self._summary.masses, GROUP, needs_detail(self.filters))
+        at_most = jnp.where(self.heads > score, self.mass(self.heads) * jnp.where(crowded, masses, 1.0), 0.0)
 
         def exactly() -> Array:
             heads, queued = self._open(crowded)
             return quota.filled_by(self._tally(heads, score, queued))
 
         def closer() -> Array:
-            at_least = self._each(self._heads, score).join(self._each(seconds, score)).total()
+            at_least = self.each(self.heads, score).join(self.each(seconds, score)).total()
             return lax.cond(quota.filled_by(at_least), lambda: score < self.top, exactly)
 
         surely_kept = ~quota.filled_by(Tally(quota.number, at_most.sum(), score, score)) | (score == self.top)
@@ -81,67 +86,14 @@ class Row:
 
     def first_best(self) -> Array:
         """The lowest id that has the top score."""
-        group = jnp.where(self._heads == self.top, self._groups, len(self._groups)).min()
-        ids, scores = self._gather(jnp.full(1, group))
-        return jnp.where(scores == self.top, ids, self._logits.shape[-1] - 1).min()
+        group = jnp.full(1, jnp.where(self.heads == self.top, self.groups, len(self.groups)).min())
+        return jnp.where(self.gather(group) == self.top, token_ids(group), self._logits.shape[-1] - 1).min()
 
-    def ceilings(self, noise: Noise) -> Array:
-        """For each group, a value that none of its scores reaches once its noise is added."""
-        return self._heads - self.top + self.filters.temperature * noise.gumbel_ceiling(self._groups, backend.log)
-
-    def draw(self, noise: Noise, ceilings: Array, floor: Array, inclusive: Array) -> tuple[Array, Array]:
-        """The token above `floor` whose score plus noise is the best, and that score."""
-        temperature, vocab_size = self.filters.temperature, self._logits.shape[-1]
-
-        def eligible(scores: Array) -> Array:
-            return (scores > floor) | ((scores == floor) & inclusive)
-
-        def compete(best: tuple[Array, Array, Array], groups: Array, scores: Array) -> tuple[Array, Array, Array]:
-            lanes = jnp.arange(GROUP)[None, :]
-            noisy = scores - self.top + temperature * noise.gumbel(groups[:, None], lanes, backend.log)
-            noisy, ids = jnp.where(eligible(scores), noisy, -jnp.inf), groups[:, None] * GROUP + lanes
-            value = noisy.max()
-            token = jnp.where(noisy == value, ids, vocab_size).min()
-            score = jnp.where(ids == token, scores, -jnp.inf).max()
-            wins = (value > best[0]) | ((value == best[0]) & (token < best[1]))
-            return jnp.where(wins, value, best[0]), jnp.where(wins, token, best[1]), jnp.where(wins, score, best[2])
-
-        def visit(carry: tuple) -> tuple:
-            bar, visited, best = carry
-            queued = self._enqueue(eligible(self._heads) & (ceilings >= bar) & (ceilings < visited))
-            best = self._fold(queued, self._layout.draw_chunk, compete, best)
-            return best[0], bar, best
-
-        # The winner clears this bar 19 times in 20, and about 3 * GROUP ceilings do. Otherwise the bar drops once.
-        bar = temperature * jnp.log(jnp.where(eligible(self._heads), self._mass(self._heads), 0.0).sum() / 3)
-        nothing = jnp.float32(-jnp.inf), jnp.int32(0), self.top
-        _, _, (_, token, score) = lax.while_loop(lambda c: c[0] < c[1], visit, (bar, jnp.float32(jnp.inf), nothing))
-        return token, score
-
-    def _mass(self, scores: Array) -> Array:
-        return exp_over(self.filters.temperature, scores - self.top)
-
-    def _each(self, scores: Array, pivot: Array) -> Tally:
-        return Tally.each(scores, self._mass(scores), pivot)
-
-    def _tally(self, heads: Array, pivot: Array, queued: Array | None = None) -> Tally:
-        found = self._each(heads, pivot).total()
-        if queued is None:
-            return found
-        none = self._each(jnp.full((self._layout.tally_chunk, GROUP), -jnp.inf), pivot)
-        rest = self._fold(
-            queued, self._layout.tally_chunk, lambda sums, _, scores: sums.join(self._each(scores, pivot)), none
-        )
-        return found.join(rest.total())
-
-    def _open(self, chosen: Array) -> tuple[Array, Array]:
-        """Queues the chosen groups. Returns the other groups' heads, and the queue's length."""
-        return jnp.where(chosen, -jnp.inf, self._heads), self._enqueue(chosen)
-
-    def _enqueue(self, chosen: Array) -> Array:
+    def enqueue(self, chosen: Array) -> Array:
+        """Makes the chosen groups the queue, and returns its length."""
         # A column for each thread, so that only the columns' totals cross threads.
-        shape = -1, min(self._layout.warps * 32, len(chosen))
-        chosen, groups = chosen.reshape(shape), self._groups.reshape(shape)
+        shape = -1, min(self.layout.warps * 32, len(chosen))
+        chosen, groups = chosen.reshape(shape), self.groups.reshape(shape)
         counts = chosen.astype(jnp.int32).sum(axis=0)
         places = (jnp.cumsum(counts) - counts)[None, :] + jnp.cumsum(chosen.astype(jnp.int32), axis=0)
         backend.barrier()
@@ -150,26 +102,45 @@ class Row:
         backend.barrier()
         return counts.sum()
 
-    def _fold[Carry](
+    def queued_groups(self, queued: Array, size: int, chunk: Array | int = 0) -> Array:
+        """Past the queue's end, a group that does not exist."""
+        places = chunk * size + 1 + jnp.arange(size)
+        return backend.load(self._queue.at[*self.at, places], places <= queued, len(self.groups))
+
+    def fold[Carry](
         self, queued: Array, size: int, step: Callable[[Carry, Array, Array], Carry], carry: Carry
     ) -> Carry:
         """Runs `step(carry, groups, scores)` over the queue, `size` groups at a time."""
 
-        def groups_of(chunk: Array | int) -> Array:
-            places = chunk * size + 1 + jnp.arange(size)
-            return backend.load(self._queue.at[*self.at, places], places <= queued, len(self._groups))
-
         def turn(chunk: Array, both: tuple[Array, Carry]) -> tuple[Array, Carry]:
             groups, carry = both
-            return groups_of(chunk + 1), step(carry, groups, self._gather(groups)[1])
+            return self.queued_groups(queued, size, chunk + 1), step(carry, groups, self.gather(groups))
 
-        return lax.fori_loop(0, pl.cdiv(queued, size), turn, (groups_of(0), carry))[1]
+        return lax.fori_loop(0, pl.cdiv(queued, size), turn, (self.queued_groups(queued, size), carry))[1]
 
-    def _gather(self, groups: Array) -> tuple[Array, Array]:
-        """The groups' ids and scores, which are -inf past the vocabulary."""
-        ids = groups[:, None] * GROUP + jnp.arange(GROUP)[None, :]
+    def gather(self, groups: Array) -> Array:
+        """The groups' scores, which are -inf past the vocabulary."""
+        ids = token_ids(groups)
         present = ids < self._logits.shape[-1]
-        changed = backend.load(self._summary.changed.at[*self.at, groups], groups < self._group_count)
         logits = backend.load(self._logits.at[*self.at, ids], present, -jnp.inf).astype(jnp.float32)
-        scores = backend.load(self._summary.scores.at[*self.at, ids], present, -jnp.inf)
-        return ids, jnp.where(changed[:, None] != 0, scores, logits)
+        changed = backend.load(self._summary.changed.at[*self.at, groups], groups < self._group_count)[:, None] != 0
+        return jnp.where(
+            changed, backend.load(self._summary.scores.at[*self.at, ids], present & changed, -jnp.inf), logits
+        )
+
+    def _seconds(self) -> tuple[Array, Array]:
+        """A lower and an upper bound, which meet if the summary has detail."""
+        detailed = needs_detail(self.filters)
+        seconds = self.read(self._summary.seconds, written=detailed)
+        return seconds, jnp.where(detailed, seconds, self.heads)
+
+    def _tally(self, heads: Array, pivot: Array, queued: Array | None = None) -> Tally:
+        found, size = self.each(heads, pivot).total(), self.layout.tally_chunk
+        if queued is None:
+            return found
+        none = self.each(jnp.full((size, GROUP), -jnp.inf), pivot)
+        return found.join(self.fold(queued, size, lambda sums, _, x: sums.join(self.each(x, pivot)), none).total())
+
+    def _open(self, chosen: Array) -> tuple[Array, Array]:
+        """Queues the chosen groups. Returns the other groups' heads, and the queue's length."""
+        return jnp.where(chosen, -jnp.inf, self.heads), self.enqueue(chosen)
