@@ -91,7 +91,7 @@ def search(tally: Callable[[Array], Tally], quota: Quota, low: Array, top: Array
     def narrow(bounds: tuple[Array, ...]) -> tuple[Array, ...]:
         low, high, low_share, high_share, step = bounds
         # The first pivot is `low` itself. Later ones interpolate, and tend to the middle if that is slow to close in.
-        margin = jnp.minimum(step / 16, 0.5)
+        margin = jnp.clip((step - 7) / 8, 0.0, 0.5)
         part = jnp.clip(low_share / (low_share - high_share), margin, 1 - margin)
         pivot = low * (1 - part) + high * part
         found = tally(jnp.where((low <= pivot) & (pivot < high), pivot, low))

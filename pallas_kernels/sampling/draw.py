@@ -17,7 +17,7 @@ from pallas_kernels.sampling.race import race
 from pallas_kernels.sampling.row import Layout, Row
 from pallas_kernels.sampling.scores import Scoring, masked_logits, nan_to_inf, reference_scores
 from pallas_kernels.sampling.summarise import summarise
-from pallas_kernels.sampling.summary import Summary, log_sum_exp
+from pallas_kernels.sampling.summary import FEW, Summary, log_sum_exp
 
 
 class Draw(NamedTuple):
@@ -102,8 +102,9 @@ def _cut_kernel(row: Row, summary: Summary, out: Ref) -> None:
     out[row.at] = jnp.maximum(backend.only_if(searching, cut, LOWEST), row.filters.min_p_cut(row.top))
 
 
-def _choose_layout(rows: int, groups: int) -> Layout:
-    return Layout(min(max(groups // 256, 1), 16), min(groups, 256), min(groups, 128))
+def _choose_layout(groups: int) -> Layout:
+    groups = pl.next_power_of_2(groups)
+    return Layout(warps=min(max(groups // 128, 1), 16), chunk=min(groups, 2 * FEW))
 
 
 def _for_each_row(
@@ -116,7 +117,7 @@ def _for_each_row(
     *rest: Array,
 ) -> Any:
     (batch, rows, _), groups = logits.shape, pl.cdiv(logits.shape[-1], GROUP)
-    layout = _choose_layout(batch * rows, pl.next_power_of_2(groups))
+    layout = _choose_layout(groups)
 
     def run(logits: Ref, summary: Summary, filters: Filters, rest: tuple[Ref, ...], out: Any, queue: Ref) -> None:
         kernel(Row(logits, summary, filters, queue, layout), summary, *rest, out)

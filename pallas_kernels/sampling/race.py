@@ -45,15 +45,16 @@ def race(row: Row, noise: Noise) -> Array:
         ranks = (columns[:, None] >= columns[None, :]).astype(jnp.float32).sum(axis=0)
         low = jnp.where(ranks >= row.filters.top_k_quota.number, jnp.maximum(columns, LOWEST), LOWEST).max()
         queued = row.enqueue(row.heads >= low)
-        return lax.cond(queued <= row.layout.draw_chunk, lambda: _among_few(row, noise, low, queued), lambda: -queued)
+        return lax.cond(queued <= row.layout.chunk, lambda: _among_few(row, noise, low, queued), lambda: -queued)
 
+    # A negative token means none yet. Ties can crowd the queue even when k is small.
     token = lax.cond(keeps_few(row.filters), few, lambda: -1 - row.at[0])
     return lax.cond(token >= 0, lambda: token, lambda: _among_all(row, noise))
 
 
 def _among_few(row: Row, noise: Noise, low: Array, queued: Array) -> Array:
     """The queue holds all that top-k can keep, and fits in registers."""
-    groups = row.queued_groups(queued, row.layout.draw_chunk)
+    groups = row.queued_groups(queued)
     scores = row.gather(groups)
     cut = search(lambda pivot: row.each(scores, pivot).total(), row.filters.top_k_quota, low, row.top)
     quota = row.filters.top_p_quota(jnp.where(scores >= cut, row.mass(scores), 0.0).sum())
@@ -79,7 +80,7 @@ def _among_all(row: Row, noise: Noise) -> Array:
         def visit(carry: tuple[Array, Array, _Winner]) -> tuple[Array, Array, _Winner]:
             bar, visited, best = carry
             queued = row.enqueue(eligible(row.heads) & (ceilings >= bar) & (ceilings < visited))
-            best = row.fold(queued, row.layout.draw_chunk, compete, best)
+            best = row.fold(queued, compete, best)
             return best.noisy, bar, best
 
         # The winner clears this bar 19 times in 20, and about 3 * GROUP ceilings do. Otherwise the bar drops once.

@@ -16,8 +16,7 @@ from pallas_kernels.sampling.summary import Summary, exp_over, needs_detail, tok
 
 class Layout(NamedTuple):
     warps: int
-    tally_chunk: int  # Groups read at a time.
-    draw_chunk: int
+    chunk: int  # Groups read at a time.
 
 
 class Row:
@@ -50,8 +49,8 @@ class Row:
             def mass_kept(scores: Array) -> Array:
                 return jnp.where(scores >= cut, self.mass(scores), 0.0)
 
-            size = self.layout.tally_chunk
-            rest = self.fold(queued, size, lambda sums, _, scores: sums + mass_kept(scores), jnp.zeros((size, GROUP)))
+            none = jnp.zeros((self.layout.chunk, GROUP))
+            rest = self.fold(queued, lambda sums, _, scores: sums + mass_kept(scores), none)
             return cut, mass_kept(heads).sum() + rest.sum()
 
         def whole_mass() -> Array:
@@ -63,8 +62,9 @@ class Row:
 
     def cut(self, quota: Quota, low: Array) -> tuple[Array, Array, Array]:
         """The quota's cut. Also the heads and the queue's length, which between them hold every score that it keeps."""
-        low = search(lambda pivot: self._tally(self.heads, pivot), quota, low, self.top)
-        heads, queued = self._open((self._seconds()[1] >= low) & (low < self.top))
+        seconds, seconds_at_most = self._seconds()
+        low = search(lambda pivot: self._at_least(seconds, pivot), quota, low, self.top)
+        heads, queued = self._open((seconds_at_most >= low) & (low < self.top))
         return search(lambda pivot: self._tally(heads, pivot, queued), quota, low, self.top), heads, queued
 
     def drops(self, quota: Quota, score: Array) -> Array:
@@ -78,8 +78,7 @@ class Row:
             return quota.filled_by(self._tally(heads, score, queued))
 
         def closer() -> Array:
-            at_least = self.each(self.heads, score).join(self.each(seconds, score)).total()
-            return lax.cond(quota.filled_by(at_least), lambda: score < self.top, exactly)
+            return lax.cond(quota.filled_by(self._at_least(seconds, score)), lambda: score < self.top, exactly)
 
         surely_kept = ~quota.filled_by(Tally(quota.number, at_most.sum(), score, score)) | (score == self.top)
         return lax.cond(surely_kept, lambda: score > self.top, closer)
@@ -102,21 +101,19 @@ class Row:
         backend.barrier()
         return counts.sum()
 
-    def queued_groups(self, queued: Array, size: int, chunk: Array | int = 0) -> Array:
+    def queued_groups(self, queued: Array, chunk: Array | int = 0) -> Array:
         """Past the queue's end, a group that does not exist."""
-        places = chunk * size + 1 + jnp.arange(size)
+        places = chunk * self.layout.chunk + 1 + jnp.arange(self.layout.chunk)
         return backend.load(self._queue.at[*self.at, places], places <= queued, len(self.groups))
 
-    def fold[Carry](
-        self, queued: Array, size: int, step: Callable[[Carry, Array, Array], Carry], carry: Carry
-    ) -> Carry:
-        """Runs `step(carry, groups, scores)` over the queue, `size` groups at a time."""
+    def fold[Carry](self, queued: Array, step: Callable[[Carry, Array, Array], Carry], carry: Carry) -> Carry:
+        """Runs `step(carry, groups, scores)` over the queue, a chunk at a time."""
 
         def turn(chunk: Array, both: tuple[Array, Carry]) -> tuple[Array, Carry]:
             groups, carry = both
-            return self.queued_groups(queued, size, chunk + 1), step(carry, groups, self.gather(groups))
+            return self.queued_groups(queued, chunk + 1), step(carry, groups, self.gather(groups))
 
-        return lax.fori_loop(0, pl.cdiv(queued, size), turn, (self.queued_groups(queued, size), carry))[1]
+        return lax.fori_loop(0, pl.cdiv(queued, self.layout.chunk), turn, (self.queued_groups(queued), carry))[1]
 
     def gather(self, groups: Array) -> Array:
         """The groups' scores, which are -inf past the vocabulary."""
@@ -134,12 +131,13 @@ class Row:
         seconds = self.read(self._summary.seconds, written=detailed)
         return seconds, jnp.where(detailed, seconds, self.heads)
 
-    def _tally(self, heads: Array, pivot: Array, queued: Array | None = None) -> Tally:
-        found, size = self.each(heads, pivot).total(), self.layout.tally_chunk
-        if queued is None:
-            return found
-        none = self.each(jnp.full((size, GROUP), -jnp.inf), pivot)
-        return found.join(self.fold(queued, size, lambda sums, _, x: sums.join(self.each(x, pivot)), none).total())
+    def _at_least(self, seconds: Array, pivot: Array) -> Tally:
+        return self.each(self.heads, pivot).join(self.each(seconds, pivot)).total()
+
+    def _tally(self, heads: Array, pivot: Array, queued: Array) -> Tally:
+        none = self.each(jnp.full((self.layout.chunk, GROUP), -jnp.inf), pivot)
+        rest = self.fold(queued, lambda sums, _, scores: sums.join(self.each(scores, pivot)), none)
+        return self.each(heads, pivot).total().join(rest.total())
 
     def _open(self, chosen: Array) -> tuple[Array, Array]:
         """Queues the chosen groups. Returns the other groups' heads, and the queue's length."""
