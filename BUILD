@@ -11,6 +11,7 @@ py_library(
     deps = [
         "@pypi//jax",
         "@pypi//jaxtyping",
+        "@pypi//numpy",
     ],
 )
 
@@ -25,6 +26,7 @@ py_library(
         "@pypi//jax",
         "@pypi//jaxtyping",
         "@pypi//jinja2",
+        "@pypi//llguidance",
         "@pypi//numpy",
         "@pypi//safetensors",
         "@pypi//transformers",
