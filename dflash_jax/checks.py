@@ -1,10 +1,21 @@
 """Checks on the values that users and their files supply."""
 
+import contextlib
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+
+@contextlib.contextmanager
+def about(place: str) -> Iterator[None]:
+    """Starts the message of any `ValueError` with `place`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}{error}") from None
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -25,16 +36,16 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def prompt(ids: Any, budget: int, vocab_size: int, max_context: int | None = None, name: str = "prompt") -> np.ndarray:
+def prompt(ids: Any, budget: int, vocab_size: int, max_context: int | None = None) -> np.ndarray:
     """The ids as an array. They are checked here because a device would clamp a bad one without a word."""
     array = np.asarray(ids)
     if array.size == 0:
-        raise ValueError(f"the {name} is empty")
+        raise ValueError("the prompt is empty")
     if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise ValueError(f"a {name} must be a text or a flat list of integer ids, not {str(ids)[:60]}")
+        raise ValueError(f"a prompt must be a text or a flat list of integer ids, not {str(ids)[:60]}")
     if max_context is not None and len(array) + budget > max_context:
         raise ValueError(
-            f"the {name}'s {len(array)} tokens and max_new_tokens={budget} exceed max_context={max_context}"
+            f"the prompt's {len(array)} tokens and max_new_tokens={budget} exceed max_context={max_context}"
         )
     for extreme in (array.min(), array.max()):
         integer("a token id in this model's vocabulary", int(extreme), 0, vocab_size - 1)

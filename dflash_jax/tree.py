@@ -18,7 +18,7 @@ class Tree(struct.PyTreeNode):
 
     tokens: Int32[Array, "batch nodes"]
     parents: Int32[Array, "#batch nodes"]
-    # The distribution that each node's token was drawn from, if it was drawn. Only the coin rule reads it.
+    # The distribution that each node's token was drawn from, if it was drawn. Row 0 is unused.
     probs: Float[Array, "batch nodes vocab"] | None = None
 
     @classmethod

@@ -47,6 +47,14 @@ def test_a_request_with_no_legal_token_fails_alone_and_names_the_cause(engine):
     assert (fine.text, fine.finish_reason, endless.token_ids[1:]) == ("a", "stop", [257, 257])
 
 
+def test_a_grammar_is_about_text_whatever_it_spells(engine):
+    texts = ["a<|end|>b", "<|turn|>", 'x/y\n"z"']
+    outs = run(engine, *({"regex": re.escape(text)} for text in texts), {"json_schema": {"const": texts[1]}})
+    assert [out.text for out in outs] == [*texts, '"<|turn|>"']
+    [digits] = run(engine, {"regex": r"^\d{9}[\d.]{9}$"})
+    assert re.fullmatch("[0-9.]{18}", digits.text)
+
+
 def test_a_paused_stream_keeps_its_place_in_the_grammar(engine):
     stream = engine.stream("ab", dj.SamplingParams(seed=0, max_new_tokens=120, json_schema=SCHEMA))
     start = next(stream) + next(stream)

@@ -35,8 +35,8 @@ def test_both_branches_commit_the_same_tokens(target, dflash):
     ("negatives", "message"),
     [
         (None, "needs a negative prompt"),
-        ([[]], "negative prompt is empty"),
-        ([[1] * 125], "negative prompt's 125 tokens.*max_context"),
+        ([[]], "negative prompt: the prompt is empty"),
+        ([[1] * 125], "negative prompt: .* 125 tokens.*max_context"),
         ([[1] * 40], "kv_tokens"),
         ([[1], [2]], "an entry for each"),
     ],
@@ -45,6 +45,11 @@ def test_bad_negative_prompts_are_named(target, negatives, message):
     engine = dj.Engine(target, page_size=8, kv_tokens=128)
     with pytest.raises(ValueError, match=message):
         engine.generate([[1] * 80], greedy(9, guidance_scale=2), negative_prompts=negatives)
+
+
+def test_a_negative_prompt_is_not_silently_ignored(target):
+    with pytest.raises(ValueError, match="without a guidance_scale"):
+        dj.Engine(target).generate([[1]], greedy(9), negative_prompts=[[2]])
 
 
 def test_a_narrowed_head_gives_the_same_text(tmp_path, monkeypatch):

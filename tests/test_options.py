@@ -60,7 +60,8 @@ class ByFirstToken(Scripted):
 
 def generate(engine, names):
     prompts, params = [PROMPTS[name] for name in names], [PARAMS[name] for name in names]
-    return dict(zip(names, engine.generate(prompts, params, negative_prompts=[NEGATIVE] * len(names)), strict=True))
+    negatives = [None if each.guidance_scale == 1 else NEGATIVE for each in params]
+    return dict(zip(names, engine.generate(prompts, params, negative_prompts=negatives), strict=True))
 
 
 def texts_of(prompts, outs):

@@ -117,6 +117,14 @@ def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller, o
     assert "".join(engine.stream(">", params)) == text
 
 
+def test_a_stop_string_may_be_a_special_token(speller):
+    engine = dj.Engine(Table.following([*range(1, 258), 0]), tokenizer=speller[1])
+    [out] = engine.generate([[254]], greedy(9, stop="<|turn|>"))
+    assert (out.token_ids, out.finish_reason) == ([255, 256], "stop")
+    with pytest.raises(ValueError, match="must stand alone"):
+        engine.generate([[254]], greedy(9, stop="<|turn|>user"))
+
+
 def test_the_callback_sees_each_token_and_cancelling_keeps_them(counter):
     engine, told = dj.Engine(counter, Follower(4), max_batch=2), [[], [], []]
     outs = engine.generate(

@@ -118,6 +118,31 @@ def test_no_rule_accepts_a_banned_draft(rule):
     assert verify_chain(jnp.array([0, 0.1, 5]), [0, 2, 0], params, rule) == [0, 1]
 
 
+@pytest.mark.parametrize("draft", [-1, 64, 127])
+def test_a_draft_outside_the_vocabulary_is_rejected(draft, implementation):
+    params = dj.SamplingParams(temperature=0, presence_penalty=0.1)
+    assert verify_chain(jnp.arange(64.0), [draft] * 2, params, dj.CoinRule(), implementation) == [63]
+
+
+def test_no_rule_emits_a_banned_token():
+    params = dj.SamplingParams(allowed_ranges=[(1, 2)])
+    assert verify_chain(jnp.zeros(3), [0], params, lambda tree, _: (tree.tokens > 0, tree.tokens)) == [1]
+
+
+def test_probs_without_the_anchors_row_and_slots_that_do_not_exist_are_named():
+    state = SamplerState.create([[0]], dj.SamplingParams(), 3)
+    tree = dj.Tree.chain(jnp.zeros(1, int), jnp.zeros((1, 2), int)).replace(probs=jnp.ones((1, 2, 3)))
+    with pytest.raises(ValueError, match="row for the anchor"):
+        sampling.verify(jnp.zeros((1, 3, 3)), tree, state, dj.CoinRule())
+    with pytest.raises(ValueError, match="a slot"):
+        state.assign([1], state)
+
+
+def test_a_resumed_request_that_had_stopped_stays_stopped():
+    state = SamplerState.create([[7]] * 3, dj.SamplingParams(stop_token_ids=[7]), 40, outputs=[[3, 7], [3], []])
+    assert state.running.tolist() == [False, True, True]
+
+
 def test_a_rule_that_returns_only_flags_is_named():
     with pytest.raises(ValueError, match=r"accept rule must return \(accepted, tokens\)"):
         verify_chain(jnp.zeros(3), [0], dj.SamplingParams(), lambda tree, _: tree.tokens > 0)

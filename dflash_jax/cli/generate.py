@@ -81,9 +81,11 @@ class Generate:
 
         if len(encoded) == 1 and not self.json:
             stream = engine.stream(encoded[0], params, negative_prompt=negative)
-            for piece in stream:
-                print(piece, end="", flush=True)
-            print()
+            try:
+                for piece in stream:
+                    print(piece, end="", flush=True)
+            finally:
+                print()
             completions = [stream.completion] if stream.completion else []
         else:
             # With one seed, repeated prompts would give copies rather than samples.
@@ -107,7 +109,9 @@ class Generate:
             return {f"{self.prompts}, line {line}: ": prompt for line, prompt in read_prompts(self.prompts).items()}
         if self.prompt and self.prompts is None:
             return {"": self.prompt}
-        raise ValueError("give either a non-empty prompt or --prompts FILE")
+        raise ValueError(
+            "give either a non-empty prompt or --prompts FILE; a flag that takes a list goes after the prompt"
+        )
 
     def _read_template_options(self) -> dict[str, Any]:
         options = json_object("--template-options", self.template_options)
@@ -124,15 +128,13 @@ class Generate:
     def _encode(
         self, engine: Engine, place: str, prompt: str | Conversation, params: SamplingParams, options: dict[str, Any]
     ) -> list[int]:
-        try:
+        with checks.about(place):
             if not isinstance(prompt, str) and self.raw:
                 raise ValueError("messages need the chat template, so they cannot go with --raw")
             if isinstance(prompt, str) and not self.raw:
                 prompt = [{"role": "user", "content": prompt}]
             ids = engine.encode(prompt, **options)
             checks.prompt(ids, params.max_new_tokens, len(engine.target.embedding), engine.limits.max_context)
-        except ValueError as error:
-            raise ValueError(f"{place}{error}") from error
         return list(ids)
 
 

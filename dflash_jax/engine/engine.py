@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, Literal, Self, cast
 
 from jax.typing import DTypeLike
@@ -222,32 +222,36 @@ class Engine:
     ) -> list[Request]:
         """Checks every request before any runs."""
         started = time.perf_counter()
-        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__len__"):
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized):
             raise ValueError(f"expected a list of prompts, not one {type(prompts).__name__}")
         negatives = [None] * len(prompts) if negatives is None else negatives
-        if isinstance(negatives, str) or not hasattr(negatives, "__len__") or len(negatives) != len(prompts):
+        if isinstance(negatives, str | Mapping) or not isinstance(negatives, Sized) or len(negatives) != len(prompts):
             raise ValueError(f"negative_prompts must be a list with an entry for each of the {len(prompts)} prompts")
         if params is None:
             params = SamplingParams.from_generation_config(self.generation_config)
+        params = one_each(params, len(prompts))
+        if all(each.guidance_scale == 1 for each in params) and any(each is not None for each in negatives):
+            raise ValueError("a negative prompt has no effect without a guidance_scale other than 1")
         requests = []
-        for index, each in enumerate(one_each(params, len(prompts))):
-            try:
-                negative = None if negatives[index] is None else encode(negatives[index])
+        for index, each in enumerate(params):
+            with checks.about(f"prompts[{index}]: " if len(prompts) > 1 else ""):
+                with checks.about("negative prompt: "):
+                    negative = None if negatives[index] is None else encode(negatives[index])
                 requests.append(self._request(encode(prompts[index]), each.seeded(), negative, started))
-            except ValueError as error:
-                raise ValueError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
         return requests
 
     def _request(self, ids: Any, params: SamplingParams, negative: Any, started: float = 0.0) -> Request:
         limits, vocab_size = self.limits, len(self.target.embedding)
         params.check(vocab_size, self._real_tokens)
+        if params.stop and (special := self._require_tokenizer().special_stops(params.stop)):
+            params = dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, *special])
         prompt = checks.prompt(ids, params.max_new_tokens, vocab_size, limits.max_context).tolist()
         request = Request(
             prompt,
             params,
             check_negative(negative, params, vocab_size, limits.max_context).tolist() or None,
             self._grammars.of(params) if params.has_grammar else None,
-            Transcript(self._require_tokenizer(), prompt, params.stop) if self.tokenizer or params.stop else None,
+            Transcript(self.tokenizer, prompt, params.stop) if self.tokenizer else None,
             started,
         )
         if (pages := request.pages(limits.page_size)) > limits.pages:

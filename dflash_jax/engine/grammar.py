@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,14 +36,17 @@ class Grammars:
         return Grammar(self._compile(params.json_schema, params.regex), self._eos, self._ended)
 
     def _compile_anew(self, schema: Any, regex: str | None) -> Any:
+        import llguidance
+
         if regex is None:
-            source = self._matchers.grammar_from_json_schema(schema, {"whitespace_pattern": _JSON_WHITESPACE})
+            rule = "%json " + json.dumps({"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}} | json.loads(schema))
         else:
-            source = self._matchers.grammar_from_regex(regex)
-        matcher = self._matchers(self._vocabulary, source, log_level=0)
+            rule = f"/{llguidance.regex_to_lark(regex, 'd')}/"  # Or \d would match the digits of every script.
+        # Forcing allows one spelling of a fixed text, which may be a special token or one that another setting bans.
+        matcher = self._matchers(self._vocabulary, f'%llguidance {{"no_forcing": true}}\nstart: {rule}', log_level=0)
         matcher.compute_bitmask()  # Finds out a grammar that matches nothing.
         if matcher.is_error():
-            raise ValueError(f"{'json_schema' if schema else 'regex'} cannot be used: {matcher.get_error().strip()}")
+            raise ValueError(f"{'json_schema' if schema else 'regex'} cannot be used: {_cause(matcher)}")
         return matcher
 
 
@@ -62,14 +66,14 @@ class Grammar:
         if matcher is None:
             matcher, self._read = self._start.deep_copy(), 0
         matcher.consume_tokens(list(itertools.takewhile(lambda token: token not in self._eos, output[self._read :])))
-        allowed = np.zeros((len(tokens), len(self._ended)), np.int32)
+        allowed, self.error = np.zeros((len(tokens), len(self._ended)), np.int32), None
 
         def visit(node: int, ended: bool) -> None:
             allowed[node] = (
                 self._ended if ended else np.frombuffer(matcher.compute_bitmask(), np.int32, len(self._ended))
             )
             if matcher.is_error():
-                allowed[node], self.error = 0, matcher.get_error().splitlines()[0]
+                allowed[node], self.error = 0, _cause(matcher)
             for child in range(node + 1, len(tokens)):
                 word, bit = divmod(tokens[child], WORD)
                 if parents[child] != node or not allowed[node, word] >> bit & 1:
@@ -85,3 +89,8 @@ class Grammar:
         visit(0, ended=bool(output) and output[-1] in self._eos)
         self._matcher, self._read = None if matcher.is_error() else matcher, len(output)
         return allowed
+
+
+def _cause(matcher: Any) -> str:
+    """Without the dump of the parser's state."""
+    return matcher.get_error().partition("<state>")[0].strip()

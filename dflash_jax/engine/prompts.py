@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from dflash_jax import checks
 from dflash_jax.engine.text import Conversation, check_conversation
 
 
@@ -32,9 +33,7 @@ def _parse(line: str, place: str) -> str | Conversation:
         case {"prompt": str(prompt)} if "messages" not in record:
             return prompt
         case {"messages": list(messages)} if "prompt" not in record:
-            try:
+            with checks.about(f"{place}: "):
                 check_conversation(messages)
-            except ValueError as error:
-                raise ValueError(f"{place}: {error}") from None
             return messages
     raise ValueError(f'{place}: expected either a "prompt" text or a "messages" list')

@@ -1,5 +1,6 @@
 """Between text and token ids."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,9 @@ class Tokenizer:
         vocabulary = tokenizer.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self._longest_token: int = max(map(len, vocabulary))
+        self._special = {
+            token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -50,6 +54,13 @@ class Tokenizer:
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the model's chat template failed: {error}") from error
         return self.encode(text, max_context, add_special_tokens=False)
+
+    def special_stops(self, stops: Sequence[str]) -> list[int]:
+        """The ids of the stop strings that are special tokens, which decoded text never shows."""
+        for stop, special in itertools.product(stops, self._special):
+            if special in stop and stop not in self._special:
+                raise ValueError(f"the stop string {stop!r} holds the special token {special}, which must stand alone")
+        return [self._special[stop] for stop in stops if stop in self._special]
 
     def decode_after(self, before: list[int], ids: list[int]) -> str:
         """The text that `ids` add to `before`. Decoded alone, some tokenizers' first word loses its space."""

@@ -34,6 +34,8 @@ class Choices:
         settings, (batch, nodes) = state.settings, tree.tokens.shape
         if logits.shape != (shape := (len(state.tokens), nodes, state.penalties.counts.shape[1])) or batch != shape[0]:
             raise ValueError(f"the state needs logits {shape} and a tree to match, not {logits.shape} and {batch} rows")
+        if tree.probs is not None and tree.probs.shape != shape:
+            raise ValueError(f"tree.probs must be {shape}, with an unused row for the anchor, not {tree.probs.shape}")
         early = (state.generated[:, None] + tree.depths() < settings.min_new_tokens[:, None])[..., None]
         allowed = settings.allowed[:, None] & jnp.where(early, ~settings.stops[:, None], -1)
         if mask is not None and (mask.shape != allowed.shape or mask.dtype != jnp.int32):
@@ -70,8 +72,9 @@ class Choices:
     def allows(
         self, nodes: Int32[Array, "#batch picks"], tokens: Int32[Array, "batch picks"]
     ) -> Bool[Array, "batch picks"]:
-        """Whether the masks let each token follow its node."""
-        return has_bit(entries(self._scoring.mask, nodes, tokens // WORD), tokens)
+        """Whether each token is in the vocabulary, and the masks let it follow its node."""
+        real = (tokens >= 0) & (tokens < self._scoring.logits.shape[-1])
+        return real & has_bit(entries(self._scoring.mask, nodes, tokens // WORD), tokens)
 
     def logprobs(self, nodes: Int32[Array, "batch picks"], tokens: Int32[Array, "batch picks"]) -> Array:
         """Of each token after its node, or 0 for a slot that does not ask."""

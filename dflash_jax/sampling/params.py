@@ -147,6 +147,10 @@ class SamplingParams:
     def has_grammar(self) -> bool:
         return self.regex is not None or self.json_schema is not None
 
+    def stops(self, eos_token_ids: Sequence[int]) -> list[int]:
+        """Every token that ends the completion, given the model's own."""
+        return [*self.stop_token_ids, *(() if self.ignore_eos else eos_token_ids)]
+
     def check(self, vocab_size: int, real_tokens: int | None = None) -> None:
         """Raises for an id that the model lacks. Ids from `real_tokens` up only pad its head."""
         checks.integer("a stop token id", max(self.stop_token_ids, default=0), 0, vocab_size - 1)
@@ -190,7 +194,9 @@ def _ranges(ranges: Any) -> tuple[tuple[int, int], ...]:
                 return start, checks.integer("the end of one of allowed_ranges", stop, start + 1)
         raise ValueError(f"allowed_ranges must hold (start, stop) pairs, not {span!r}")
 
-    if not (pairs := tuple(map(pair, _items("allowed_ranges", ranges)))):
+    if not (
+        pairs := tuple(map(pair, _items("allowed_ranges", ranges.tolist() if hasattr(ranges, "tolist") else ranges)))
+    ):
         raise ValueError("allowed_ranges is empty, which allows no token; None allows all")
     return pairs
 

@@ -32,9 +32,6 @@ class Settings(struct.PyTreeNode):
             ranges = each.allowed_ranges or [(0, vocab_size)]
             return masks.in_ranges([(start, min(stop, real_tokens)) for start, stop in ranges], vocab_size)
 
-        def stops(each: SamplingParams) -> np.ndarray:
-            return masks.among([*each.stop_token_ids, *(() if each.ignore_eos else eos_token_ids)], vocab_size)
-
         windows = [each.max_new_tokens if each.penalty_window is None else each.penalty_window for each in params]
         fields: dict[str, Any] = {
             "max_new_tokens": column(params, "max_new_tokens", np.int32),
@@ -44,7 +41,7 @@ class Settings(struct.PyTreeNode):
             "logprobs": column(params, "logprobs", bool),
             "seed": np.array([divmod(each.seeded().seed or 0, 2**32) for each in params], np.uint32),
             "allowed": np.array([masks.pack_bits(allowed(each)) for each in params]),
-            "stops": np.array([masks.pack_bits(stops(each)) for each in params]),
+            "stops": np.array([masks.pack_bits(masks.among(each.stops(eos_token_ids), vocab_size)) for each in params]),
         }
         filters: dict[str, Any] = {
             "temperature": np.array([0 if each.greedy else each.temperature for each in params], np.float32),

@@ -64,7 +64,7 @@ class SamplerState(struct.PyTreeNode):
             outputs: What each request has generated so far, to resume it.
             implementation: "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
         """
-        params = one_each(params, len(prompts))
+        params = one_each(params, checks.integer("the number of prompts", len(prompts), 1))
         outputs = [()] * len(prompts) if outputs is None else outputs
         for token in eos_token_ids:
             checks.integer("an eos token id", token, 0, vocab_size - 1)
@@ -77,11 +77,14 @@ class SamplerState(struct.PyTreeNode):
         settings = Settings.on_host(params, vocab_size, eos_token_ids, real_tokens or vocab_size)
         lengths, generated = (np.array(list(map(len, each)), np.int32) for each in (texts, outputs))
         budgets = settings.max_new_tokens - generated
+        stopped = [
+            len(ids) > 0 and ids[-1] in each.stops(eos_token_ids) for ids, each in zip(outputs, params, strict=True)
+        ]
         arrays: tuple[Any, ...] = (
             padded(texts, max_context or int((lengths + budgets).max())),
             lengths,
             generated,
-            np.where(budgets > 0, Status.RUNNING, Status.LENGTH).astype(np.int32),
+            np.select([np.array(stopped), budgets == 0], [Status.STOP, Status.LENGTH], Status.RUNNING).astype(np.int32),
             settings,
             initial_penalties(params, checked, outputs, vocab_size),
         )
@@ -98,6 +101,9 @@ class SamplerState(struct.PyTreeNode):
 
     def assign(self, slots: Int32[Array, " new"], new: Self) -> Self:
         """Gives `slots` to the requests of `new`, and leaves no trace of their last owners."""
+        if not isinstance(slots, jax.core.Tracer):
+            for slot in np.asarray(slots).tolist():
+                checks.integer("a slot", slot, 0, len(self.tokens) - 1)
         if new.tokens.shape[1] > self.tokens.shape[1]:
             raise ValueError(f"the new requests need max_context={new.tokens.shape[1]}, not {self.tokens.shape[1]}")
         tokens = jnp.pad(new.tokens, ((0, 0), (0, self.tokens.shape[1] - new.tokens.shape[1])))

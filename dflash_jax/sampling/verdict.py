@@ -46,7 +46,7 @@ def verify(
 ) -> tuple[SamplerState, Verdict]:
     """Emits the accepted path and one token more, cut after a stop token, at the budget, or before broken logits.
 
-    `logits` and `mask` are for the position after each node. No rule can accept a token that a mask bans.
+    `logits` and `mask` are for the position after each node. No rule can emit a token that a mask bans.
     """
 
     def first(where: Array) -> Array:
@@ -54,8 +54,9 @@ def verify(
 
     choices, step = Choices(logits, tree, state, mask), jnp.arange(tree.tokens.shape[1])
     match accept_rule(tree, choices):
-        case (accepted, chosen) if jnp.shape(chosen) == tree.tokens.shape:
-            chosen = jnp.clip(chosen, 0, logits.shape[-1] - 1).astype(jnp.int32)
+        case (accepted, chosen) if jnp.shape(chosen) == tree.tokens.shape and jnp.shape(accepted)[1:] == step.shape:
+            chosen = chosen.astype(jnp.int32)
+            chosen = jnp.where(choices.allows(step[None], chosen), chosen, choices.tokens)
         case _:
             raise ValueError(f"an accept rule must return (accepted, tokens), each of shape {tree.tokens.shape}")
     path, length = tree.accepted_path(accepted & choices.allows(tree.parents, tree.tokens))

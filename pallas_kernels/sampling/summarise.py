@@ -107,7 +107,7 @@ def _edit_kernel(_: Summary, x: Scoring, edit_refs: Edits, filter_refs: Filters,
     slots = jnp.arange(2 * backend.MIN_BLOCK)
     places = part * backend.MIN_BLOCK + slots // 2
     tokens = jnp.where(slots % 2 == 0, read(edit_refs.counted, places), read(edit_refs.left, places))
-    groups = jnp.maximum(tokens, 0) // GROUP
+    groups = jnp.clip(tokens, 0, x.logits.shape[-1] - 1) // GROUP
 
     def occurrences(ids: Array) -> Array:
         in_group = (groups[:, None] == (ids // GROUP)[None, :]) & (ids >= 0)[None, :]
