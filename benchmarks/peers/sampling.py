@@ -8,7 +8,6 @@ from flashinfer import sampling
 from benchmarks import workloads as w
 from benchmarks.peers.timing import replay_seconds
 
-CALLS = 8
 torch._dynamo.config.recompile_limit = 64
 
 
@@ -42,19 +41,17 @@ def make_inputs(logits, outputs, biases):
     return torch.from_numpy(logits).cuda().bfloat16(), counts.cuda().int(), bias.cuda()
 
 
-def repeat(sampler, inputs):
-    for call in range(CALLS):
-        sampler(penalise(*inputs), seed=call, offset=0)
+def seconds(sampler, inputs, calls):
+    return replay_seconds(lambda: [sampler(penalise(*inputs), seed=call, offset=0) for call in range(calls)]) / calls
 
 
 def measure(real_logits):
     inputs = functools.lru_cache(1)(lambda *case: make_inputs(*w.sampling_inputs(*case, real_logits)))
     for rows in w.SAMPLING_ROWS:
+        calls = 8 if rows < 256 else 1  # Short calls need company to hide the graph's launch.
         for kind, filters in w.sampling_cases(real_logits):
-            times = [
-                replay_seconds(functools.partial(repeat, each, inputs(kind, rows))) for each in samplers(**filters)
-            ]
-            w.report(w.sampling_label(kind, filters, rows), min(times) / CALLS * 1e6)
+            best = min(seconds(each, inputs(kind, rows), calls) for each in samplers(**filters))
+            w.report(w.sampling_label(kind, filters, rows), best * 1e6)
 
 
 if __name__ == "__main__":
