@@ -1,4 +1,4 @@
-"""Penalties, filters and a draw at every node, timed without dispatch: many dependent calls in one program."""
+"""Penalties, filters and a draw at every node, timed on the device: many dependent calls in one program."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import dflash_jax as dj
 from benchmarks import workloads as w
-from benchmarks.timing import median_seconds
+from benchmarks.timing import device_seconds
 from dflash_jax.sampling import Choices, SamplerState
 
 CALLS = 32
@@ -38,7 +38,7 @@ def measure(real_logits):
     inputs = functools.lru_cache(1)(functools.partial(w.sampling_inputs, real_logits=real_logits))
     for rows in w.SAMPLING_ROWS:
         for kind, filters in w.sampling_cases(real_logits):
-            seconds = median_seconds(repeat, *make_inputs(*inputs(kind, rows), filters))
+            seconds = device_seconds(repeat, *make_inputs(*inputs(kind, rows), filters))
             w.report(w.sampling_label(kind, filters, rows), seconds / CALLS * 1e6)
 
 

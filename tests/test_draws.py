@@ -80,9 +80,13 @@ def test_a_broken_row_fails_alone(options, implementation):
     assert state.outputs() == [[], [], [], [1], [2]]
 
 
-@pytest.mark.skipif(not on_gpu(), reason="needs a GPU")
-@pytest.mark.parametrize("options", [{}, {"top_p": 0.7}, {"top_k": 300, "top_p": 0.95, "min_p": 0.001}], ids=str)
-def test_the_kernels_draw_the_references_tokens(options):
+@pytest.mark.parametrize(
+    ("deviation", "options"),
+    [(2, {}), (2, {"top_p": 0.7}), (0.01, {"top_p": 0.8}), (2, {"top_k": 300, "top_p": 0.95, "min_p": 0.001})],
+    ids=str,
+)
+def test_the_kernels_draw_the_references_tokens(deviation, options):
     """They add in different orders, so a token within rounding of a cut may differ."""
-    logits = jnp.asarray(np.random.default_rng(0).normal(0, 2, 50_000), jnp.bfloat16)
-    assert (draw_many(logits, 1024, "triton", **options) != draw_many(logits, 1024, "xla", **options)).sum() <= 1
+    logits = jnp.asarray(np.random.default_rng(0).normal(0, deviation, 50_000), jnp.bfloat16)
+    kernel, reference = (draw_many(logits, 1024 if on_gpu() else 32, name, **options) for name in ("triton", "xla"))
+    assert (kernel != reference).sum() <= on_gpu()

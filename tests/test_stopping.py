@@ -95,9 +95,9 @@ def speller(chat_model):
     return Table.following([successors.get(n, n) for n in range(258)]), tokenizer
 
 
-@pytest.mark.parametrize(
-    ("options", "text", "tokens"),
-    [
+def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller):
+    engine = dj.Engine(speller[0], Follower(4), tokenizer=speller[1])
+    for options, text, tokens in [
         ({"stop": "ED"}, "né→ ", 9),
         ({"stop": "n"}, "", 1),
         ({"stop": ["DIT", "→ EDIT", "T!"]}, "né", 11),
@@ -105,16 +105,13 @@ def speller(chat_model):
         ({"stop": ">n"}, "né→ EDIT!!!", 14),
         ({"stop": "!!!x"}, "né→ EDIT!!!", 14),
         ({"stop": ["E", "!"], "min_new_tokens": 12}, "né→ EDIT!", 13),
-    ],
-    ids=str,
-)
-def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller, options, text, tokens):
-    engine, params = dj.Engine(speller[0], Follower(4), tokenizer=speller[1]), greedy(14, logprobs=True, **options)
-    out, other = engine.generate([">", ">"], [params, greedy(14)])
-    assert (out.text, out.finish_reason) == (text, "length" if tokens == 14 else "stop")
-    assert out.token_ids == other.token_ids[:tokens]
-    assert len(out.logprobs) == sum(out.accept_lengths) + 1 == tokens
-    assert "".join(engine.stream(">", params)) == text
+    ]:
+        params = greedy(14, logprobs=True, **options)
+        out, other = engine.generate([">", ">"], [params, greedy(14)])
+        assert (out.text, out.finish_reason) == (text, "length" if tokens == 14 else "stop")
+        assert out.token_ids == other.token_ids[:tokens]
+        assert len(out.logprobs) == sum(out.accept_lengths) + 1 == tokens
+        assert "".join(engine.stream(">", params)) == text
 
 
 def test_a_stop_string_may_be_a_special_token(speller):

@@ -25,7 +25,7 @@ _LONGEST_BURST = 3
 
 
 class Stage(NamedTuple):
-    """With a grammar the host steps in between "propose" and "verify". Otherwise it dispatches whole "rounds"."""
+    """A grammar needs each draft on the host: "propose" gives the first, and each "verify" the next."""
 
     name: Literal["prefill", "rounds", "propose", "verify"]
     chunk: int = 0
@@ -34,7 +34,8 @@ class Stage(NamedTuple):
 class Programs:
     def __init__(self, target: Target, drafter: Drafter, nodes: int | None, accept_rule: AcceptRule) -> None:
         self.target, self.drafter = target, drafter
-        self._propose, self._accept_rule = functools.partial(decoding.propose, nodes=nodes), accept_rule
+        self._nodes, self._accept_rule = nodes, accept_rule
+        self._propose = functools.partial(decoding.propose, nodes=nodes)
         self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
         # Rounds in one dispatch: a small model would otherwise wait for the host.
         weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(target))
@@ -64,13 +65,14 @@ class Programs:
             return _reported(*decoding.prefill(target, drafter, state, stage.chunk, mask))
 
         def verify(
-            target: Target, drafter: Drafter, state: DecodeState, tree: Tree, mask: Array | None
-        ) -> tuple[DecodeState, Array]:
-            return _reported(*decoding.verify(target, drafter, state, tree, self._accept_rule, mask))
+            target: Target, drafter: Drafter, state: DecodeState, tree: Tree, mask: Array
+        ) -> tuple[DecodeState, Array, Tree]:
+            state, report = _reported(*decoding.verify(target, drafter, state, tree, self._accept_rule, mask))
+            return state, report, self._propose(target, drafter, state)
 
         def rounds(target: Target, drafter: Drafter, state: DecodeState) -> tuple[DecodeState, Array]:
             def step(state: DecodeState, _: None) -> tuple[DecodeState, Array]:
-                return verify(target, drafter, state, self._propose(target, drafter, state), None)
+                return _reported(*decoding.step(target, drafter, state, self._nodes, self._accept_rule))
 
             return lax.scan(step, state, length=self.burst)
 

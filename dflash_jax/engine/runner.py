@@ -84,12 +84,12 @@ class Runner:
     def _dispatch(self, batch: list[Request], state: DecodeState, chunk: int, grammar: bool) -> Iterator[Array]:
         """Each turn dispatches one step, and yields its report without waiting for it."""
 
-        def advance(stage: Stage, *inputs: Any) -> Array:
+        def advance(stage: Stage, *inputs: Any) -> list[Any]:
             nonlocal state
-            state, report = self.programs.run(stage, state, *inputs)
+            state, *results = self.programs.run(stage, state, *inputs)
             self._caches = state.caches
-            report.copy_to_host_async()
-            return report
+            results[0].copy_to_host_async()
+            return results
 
         size, words = state.sampler.settings.allowed.shape
         # Every round emits a token, so no more than this can be needed.
@@ -97,15 +97,14 @@ class Runner:
         root = np.zeros((size, 1), int)
         first_mask = _masks(batch, root, root, words)[:, 0]
         for _ in range(-(-max(request.length for request in batch) // chunk)):
-            yield advance(Stage("prefill", chunk), first_mask)
+            yield advance(Stage("prefill", chunk), first_mask)[0]
         if not grammar:
-            yield from (advance(Stage("rounds")) for _ in range(0, rounds, self.programs.burst))
+            yield from (advance(Stage("rounds"))[0] for _ in range(0, rounds, self.programs.burst))
             return
         tree = self.programs.run(Stage("propose"), state)
         for _ in range(rounds):
             tokens, parents = jax.device_get((tree.tokens, tree.parents))
-            report = advance(Stage("verify"), tree, _masks(batch, tokens, parents, words))
-            tree = self.programs.run(Stage("propose"), state)
+            report, tree = advance(Stage("verify"), tree, _masks(batch, tokens, parents, words))
             yield report
 
     def _pools(self) -> Caches:

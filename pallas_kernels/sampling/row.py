@@ -13,6 +13,8 @@ from pallas_kernels.sampling.cut import LOWEST, Filters, Quota, Tally, search
 from pallas_kernels.sampling.noise import GROUP
 from pallas_kernels.sampling.summary import Summary, exp_over, needs_detail, token_ids
 
+_CHUNKS_BETWEEN_CHECKS = 6
+
 
 class Layout(NamedTuple):
     warps: int
@@ -65,23 +67,39 @@ class Row:
         seconds, seconds_at_most = self._seconds()
         low = search(lambda pivot: self._at_least(seconds, pivot), quota, low, self.top)
         heads, queued = self._open((seconds_at_most >= low) & (low < self.top))
-        return search(lambda pivot: self._tally(heads, pivot, queued), quota, low, self.top), heads, queued
+
+        def tally(pivot: Array) -> Tally:
+            return self.each(heads, pivot).total().join(self._tally_queue(pivot, queued)[0])
+
+        return search(tally, quota, low, self.top), heads, queued
 
     def drops(self, quota: Quota, score: Array) -> Array:
         """Whether the quota drops a token with this score. Bounds from the summary nearly always tell."""
         seconds, seconds_at_most = self._seconds()
         crowded, masses = seconds_at_most > score, self.read(self._summary.masses, GROUP, needs_detail(self.filters))
-        at_most = jnp.where(self.heads > score, self.mass(self.heads) * jnp.where(crowded, masses, 1.0), 0.0)
+        bound = jnp.where(self.heads > score, self.mass(self.heads) * jnp.where(crowded, masses, 1.0), 0.0).sum()
+
+        def could_fill(mass: Array) -> Array:
+            return quota.filled_by(Tally(quota.number, mass, score, score))
 
         def exactly() -> Array:
             heads, queued = self._open(crowded)
-            return quota.filled_by(self._tally(heads, score, queued))
+
+            def read_on(carry: tuple[Array, Tally, Array]) -> tuple[Array, Tally, Array]:
+                start, found, bound = carry
+                end = jnp.minimum(start + _CHUNKS_BETWEEN_CHECKS * self.layout.chunk, queued)
+                more, mass_read = self._tally_queue(score, end, start)
+                return end, found.join(more), bound - (mass_read - more.mass)
+
+            # In a flat row the queue is the whole vocabulary, and the bound usually settles it after a part.
+            start = jnp.int32(0), self.each(heads, score).total(), bound
+            _, found, _ = lax.while_loop(lambda carry: (carry[0] < queued) & could_fill(carry[2]), read_on, start)
+            return quota.filled_by(found)
 
         def closer() -> Array:
             return lax.cond(quota.filled_by(self._at_least(seconds, score)), lambda: score < self.top, exactly)
 
-        surely_kept = ~quota.filled_by(Tally(quota.number, at_most.sum(), score, score)) | (score == self.top)
-        return lax.cond(surely_kept, lambda: score > self.top, closer)
+        return lax.cond(could_fill(bound) & (score < self.top), closer, lambda: score > self.top)
 
     def first_best(self) -> Array:
         """The lowest id that has the top score."""
@@ -101,19 +119,23 @@ class Row:
         backend.barrier()
         return counts.sum()
 
-    def queued_groups(self, queued: Array, chunk: Array | int = 0) -> Array:
-        """Past the queue's end, a group that does not exist."""
-        places = chunk * self.layout.chunk + 1 + jnp.arange(self.layout.chunk)
-        return backend.load(self._queue.at[*self.at, places], places <= queued, len(self.groups))
+    def queued_groups(self, end: Array, start: Array | int = 0) -> Array:
+        """A chunk of the queue. From `end` on, a group that does not exist."""
+        places = start + jnp.arange(self.layout.chunk)
+        return backend.load(self._queue.at[*self.at, places + 1], places < end, len(self.groups))
 
-    def fold[Carry](self, queued: Array, step: Callable[[Carry, Array, Array], Carry], carry: Carry) -> Carry:
+    def fold[Carry](
+        self, end: Array, step: Callable[[Carry, Array, Array], Carry], carry: Carry, start: Array | int = 0
+    ) -> Carry:
         """Runs `step(carry, groups, scores)` over the queue, a chunk at a time."""
 
         def turn(chunk: Array, both: tuple[Array, Carry]) -> tuple[Array, Carry]:
             groups, carry = both
-            return self.queued_groups(queued, chunk + 1), step(carry, groups, self.gather(groups))
+            following = self.queued_groups(end, start + (chunk + 1) * self.layout.chunk)
+            return following, step(carry, groups, self.gather(groups))
 
-        return lax.fori_loop(0, pl.cdiv(queued, self.layout.chunk), turn, (self.queued_groups(queued), carry))[1]
+        chunks = pl.cdiv(end - start, self.layout.chunk)
+        return lax.fori_loop(0, chunks, turn, (self.queued_groups(end, start), carry))[1]
 
     def gather(self, groups: Array) -> Array:
         """The groups' scores, which are -inf past the vocabulary."""
@@ -134,10 +156,15 @@ class Row:
     def _at_least(self, seconds: Array, pivot: Array) -> Tally:
         return self.each(self.heads, pivot).join(self.each(seconds, pivot)).total()
 
-    def _tally(self, heads: Array, pivot: Array, queued: Array) -> Tally:
-        none = self.each(jnp.full((self.layout.chunk, GROUP), -jnp.inf), pivot)
-        rest = self.fold(queued, lambda sums, _, scores: sums.join(self.each(scores, pivot)), none)
-        return self.each(heads, pivot).total().join(rest.total())
+    def _tally_queue(self, pivot: Array, end: Array, start: Array | int = 0) -> tuple[Tally, Array]:
+        """Also the whole mass of what it read."""
+
+        def add(sums: tuple[Tally, Array], _: Array, scores: Array) -> tuple[Tally, Array]:
+            return sums[0].join(self.each(scores, pivot)), sums[1] + self.mass(scores)
+
+        nothing = jnp.full((self.layout.chunk, GROUP), -jnp.inf)
+        tally, masses = self.fold(end, add, (self.each(nothing, pivot), jnp.zeros_like(nothing)), start)
+        return tally.total(), masses.sum()
 
     def _open(self, chosen: Array) -> tuple[Array, Array]:
         """Queues the chosen groups. Returns the other groups' heads, and the queue's length."""
