@@ -48,7 +48,7 @@ def seconds(sampler, inputs, calls):
 def measure(real_logits):
     inputs = functools.lru_cache(1)(lambda *case: make_inputs(*w.sampling_inputs(*case, real_logits)))
     for rows in w.SAMPLING_ROWS:
-        calls = 32 if rows < 256 else 2  # Short calls need company to hide the graph's launch.
+        calls = max(256 // max(rows, 16), 1)  # Short calls need company to hide the graph's launch.
         for kind, filters in w.sampling_cases(real_logits):
             best = min(seconds(each, inputs(kind, rows), calls) for each in samplers(**filters))
             w.report(w.sampling_label(kind, filters, rows), best * 1e6)
