@@ -24,7 +24,8 @@ def round_seconds(engine, batch, context, options):
 
     def once(each):
         params = dj.SamplingParams(**{"temperature": 0, "max_new_tokens": 1 + ROUNDS * w.ACCEPTED} | each)
-        out = engine.generate(prompts, params, negative_prompts=prompts[:, ::-1])[0]
+        negatives = None if params.guidance_scale == 1 else prompts[:, ::-1]
+        out = engine.generate(prompts, params, negative_prompts=negatives)[0]
         assert out.accept_lengths == [w.ACCEPTED] * ROUNDS
         return out.decode_seconds / ROUNDS
 
