@@ -36,5 +36,5 @@ def device_seconds(program, *inputs):
 
 @jax.jit
 def _long_kernel(key):
-    """Keeps the device busy while the host queues what follows."""
-    return jax.random.normal(key, (2**15, 2**15))
+    """Keeps the device busy while the host queues what follows, and leaves the L2 cache alone."""
+    return jax.random.normal(key, (2**15, 2**15)).max(axis=1)

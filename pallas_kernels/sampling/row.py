@@ -28,7 +28,8 @@ class Row:
         self.at, self.layout = (pl.program_id(1), pl.program_id(0)), layout
         self._logits, self._summary, self._queue = logits, summary, queue
         self._group_count = pl.cdiv(logits.shape[-1], GROUP)
-        self.groups = jnp.arange(pl.next_power_of_2(self._group_count))
+        # Swapped in pairs, which stops wide loads. Threads then hold single groups, which they can scatter directly.
+        self.groups = jnp.arange(pl.next_power_of_2(max(self._group_count, 2))) ^ 1
         self.filters = Filters(*(ref[self.at[0]] for ref in filters))
         self.heads = self.read(summary.heads)
         self.top = self.heads.max()

@@ -137,7 +137,7 @@ def summarise(x: Scoring, filters: Filters, wants_lse: Array) -> Summary:
     tiles = _choose_tiles(batch, rows, groups)
 
     def array(dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-        # An odd width stops wide loads, so that the threads that read a row hold single groups, which they can scatter.
+        # An odd width stops wide stores, which cost registers.
         return jax.ShapeDtypeStruct((batch, rows, groups | 1), dtype)
 
     scores = jax.ShapeDtypeStruct((batch, rows, groups * GROUP), jnp.float32)
