@@ -128,10 +128,12 @@ def pages_needed(prompt_length: int, budget: int, page_size: int) -> int:
 
 def check_negative(ids: Any, params: SamplingParams, vocab_size: int, max_context: int) -> np.ndarray:
     """The ids that the negative branch runs, which are none at a scale of 1."""
-    if ids is None and params.guidance_scale != 1:
-        raise ValueError(f"guidance_scale={params.guidance_scale} needs a negative prompt")
+    if ids is None:
+        if params.guidance_scale != 1:
+            raise ValueError(f"guidance_scale={params.guidance_scale} needs a negative prompt")
+        return np.zeros(0, int)
     with checks.about("negative prompt: "):
-        checked = checks.prompt([0] if ids is None else ids, params.max_new_tokens, vocab_size, max_context)
+        checked = checks.prompt(ids, params.max_new_tokens, vocab_size, max_context)
     return checked[:0] if params.guidance_scale == 1 else checked
 
 

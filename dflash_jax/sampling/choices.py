@@ -36,13 +36,14 @@ class Choices:
             raise ValueError(f"the state needs logits {shape} and a tree to match, not {logits.shape} and {batch} rows")
         if tree.probs is not None and tree.probs.shape != shape:
             raise ValueError(f"tree.probs must be {shape}, with an unused row for the anchor, not {tree.probs.shape}")
-        early = (state.generated[:, None] + tree.depths() < settings.min_new_tokens[:, None])[..., None]
+        depths = tree.depths()
+        early = (state.generated[:, None] + depths < settings.min_new_tokens[:, None])[..., None]
         allowed = settings.allowed[:, None] & jnp.where(early, ~settings.stops[:, None], -1)
         if mask is not None and (mask.shape != allowed.shape or mask.dtype != jnp.int32):
             raise ValueError(f"mask must be int32 of shape {allowed.shape}, not {mask.dtype} of shape {mask.shape}")
         edits = node_edits(tree, settings.penalty_window, state.leaving(nodes)) if nodes > 1 else None
         self._scoring = Scoring(logits, allowed if mask is None else allowed & mask, state.penalties, edits)
-        self._positions = state.lengths[:, None] + tree.depths()
+        self._positions = state.lengths[:, None] + depths
         self._settings, self._implementation = settings, state.implementation
 
     @functools.cached_property

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Bool, Int32
 
-from pallas_kernels.sampling.scores import WORD
+from pallas_kernels.sampling.scores import word_count
 
 
 def pack_bits(allowed: Bool[np.ndarray, "*rows vocab"]) -> Int32[np.ndarray, "*rows words"]:
@@ -14,10 +14,6 @@ def pack_bits(allowed: Bool[np.ndarray, "*rows vocab"]) -> Int32[np.ndarray, "*r
     packed = np.zeros((*allowed.shape[:-1], word_count(allowed.shape[-1]) * 4), np.uint8)
     packed[..., : -(-allowed.shape[-1] // 8)] = np.packbits(allowed, axis=-1, bitorder="little")
     return packed.view("<i4")
-
-
-def word_count(vocab_size: int) -> int:
-    return -(-vocab_size // WORD)
 
 
 def in_ranges(ranges: Iterable[tuple[int, int]], vocab_size: int) -> Bool[np.ndarray, " vocab"]:

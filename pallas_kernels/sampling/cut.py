@@ -32,6 +32,10 @@ class Filters(NamedTuple):
         return (self.temperature > 0) & (self.top_p < 1)
 
     @property
+    def searches(self) -> Array:
+        return self.uses_top_k | self.uses_top_p
+
+    @property
     def top_k_quota(self) -> "Quota":
         return Quota(self.top_k.astype(jnp.float32))
 
@@ -126,5 +130,5 @@ def reference_cuts(scores: Float32[Array, "batch rows vocab"], filters: Filters)
 
     tops, every_row = scores.max(axis=-1), jax.vmap(jax.vmap(cut, in_axes=(0, 0, None)))
     floors = jax.vmap(Filters.min_p_cut)(filters, tops)
-    searching = (filters.uses_top_k | filters.uses_top_p).any()
+    searching = filters.searches.any()
     return lax.cond(searching, lambda: jnp.maximum(every_row(scores, tops, filters), floors), lambda: floors)

@@ -98,7 +98,7 @@ def _cut_kernel(row: Row, summary: Summary, out: Ref) -> None:
         low, quota = row.survivors()
         return lax.cond(row.filters.uses_top_p, lambda: row.cut(quota, low)[0], lambda: low)
 
-    searching = (row.filters.uses_top_k | row.filters.uses_top_p) & jnp.isfinite(row.top)
+    searching = row.filters.searches & jnp.isfinite(row.top)
     out[row.at] = jnp.maximum(backend.only_if(searching, cut, LOWEST), row.filters.min_p_cut(row.top))
 
 

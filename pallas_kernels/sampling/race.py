@@ -57,7 +57,7 @@ def _among_few(row: Row, noise: Noise, low: Array, queued: Array) -> Array:
     groups = row.queued_groups(queued)
     scores = row.gather(groups)
     cut = search(lambda pivot: row.each(scores, pivot).total(), row.filters.top_k_quota, low, row.top)
-    quota = row.filters.top_p_quota(jnp.where(scores >= cut, row.mass(scores), 0.0).sum())
+    quota = row.filters.top_p_quota(row.mass_from(cut, scores).sum())
     noisy = _add_noise(row, noise, groups, scores)
     return _first_kept(
         row,
@@ -70,7 +70,7 @@ def _among_few(row: Row, noise: Noise, low: Array, queued: Array) -> Array:
 def _among_all(row: Row, noise: Noise) -> Array:
     """Visits only the groups whose ceiling, the head plus a bound on the noise, could beat the winner."""
     filters, temperature = row.filters, row.filters.temperature
-    cut, quota = backend.only_if(filters.uses_top_k | filters.uses_top_p, row.survivors, (LOWEST, Quota._make([1, 1])))
+    cut, quota = backend.only_if(filters.searches, row.survivors, (LOWEST, Quota._make([1, 1])))
     ceilings = row.heads - row.top + temperature * noise.gumbel_ceiling(row.groups, backend.log)
 
     def winner(eligible: Eligible) -> _Winner:

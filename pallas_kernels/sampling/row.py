@@ -40,6 +40,9 @@ class Row:
     def mass(self, scores: Array) -> Array:
         return exp_over(self.filters.temperature, scores - self.top)
 
+    def mass_from(self, cut: Array, scores: Array) -> Array:
+        return jnp.where(scores >= cut, self.mass(scores), 0.0)
+
     def each(self, scores: Array, pivot: Array) -> Tally:
         return Tally.each(scores, self.mass(scores), pivot)
 
@@ -48,13 +51,9 @@ class Row:
 
         def top_k() -> tuple[Array, Array]:
             cut, heads, queued = self.cut(filters.top_k_quota, jnp.float32(LOWEST))
-
-            def mass_kept(scores: Array) -> Array:
-                return jnp.where(scores >= cut, self.mass(scores), 0.0)
-
             none = jnp.zeros((self.layout.chunk, GROUP))
-            rest = self.fold(queued, lambda sums, _, scores: sums + mass_kept(scores), none)
-            return cut, mass_kept(heads).sum() + rest.sum()
+            rest = self.fold(queued, lambda sums, _, scores: sums + self.mass_from(cut, scores), none)
+            return cut, self.mass_from(cut, heads).sum() + rest.sum()
 
         def whole_mass() -> Array:
             return (self.mass(self.heads) * self.read(self._summary.masses, 0)).sum()

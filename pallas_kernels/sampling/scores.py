@@ -69,12 +69,16 @@ class Scoring(NamedTuple):
 
     def check(self) -> None:
         batch, rows, vocab_size = self.logits.shape
-        words = -(-vocab_size // WORD)
+        words = word_count(vocab_size)
         shapes = {"mask": (batch, rows, words), "also_seen": (batch, words)}
         shapes |= dict.fromkeys(("bias", "counts", "window_counts"), (batch, vocab_size))
         for name, array in {"mask": self.mask, **self.penalties._asdict()}.items():
             if array.shape != (shape := shapes.get(name, (batch,))):
                 raise ValueError(f"logits of shape {self.logits.shape} need {name} of shape {shape}, not {array.shape}")
+
+
+def word_count(vocab_size: int) -> int:
+    return -(-vocab_size // WORD)
 
 
 def has_bit(words: Int32[Array, "*ids"], ids: Int32[Array, "*ids"]) -> Bool[Array, "*ids"]:

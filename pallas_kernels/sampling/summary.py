@@ -52,7 +52,7 @@ def keeps_few(filters: Filters) -> Array:
 
 
 def needs_detail(filters: Filters) -> Array:
-    return (filters.uses_top_k | filters.uses_top_p) & ~keeps_few(filters)
+    return filters.searches & ~keeps_few(filters)
 
 
 def token_ids(groups: Array) -> Array:
