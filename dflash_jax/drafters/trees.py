@@ -1,0 +1,33 @@
+"""Turns one pass of a block drafter into a tree of its likeliest continuations."""
+
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from dflash_jax.drafters.base import History
+from dflash_jax.tree import Tree
+from pallas_kernels.backend import Implementation
+from pallas_kernels.best_first import Weights, best_first_tree
+from pallas_kernels.top_tokens import top_tokens
+
+CANDIDATES = 16
+WEIGHTS = Weights(match=0.7, surprise=0.85, repeat=-1.4, unlisted=0.4)
+
+
+def grow_tree(
+    logits: Float32[Array, "batch slots width"],
+    ids: Int32[Array, " width"] | None,
+    history: History,
+    nodes: int,
+    *,
+    skip: int = 0,
+    implementation: Implementation = None,
+) -> Tree:
+    """The `nodes` likeliest paths from the anchor, best first, so that each prefix is a tree too.
+
+    `logits[b, skip + j]` scores the token j + 1 places after the anchor, and `ids` names each column's token. Tokens
+    that followed a path's last few in the recent text gain on the others, and the likeliest of them is grafted on even
+    if the drafter missed it. Only when too few paths fit a row's budget do its last nodes, a filler, go deeper.
+    """
+    candidates, log_probs = top_tokens(logits, ids, CANDIDATES, skip=skip, implementation=implementation)
+    text = history.tokens, history.table.lengths, history.budgets
+    return Tree(*best_first_tree(candidates, log_probs, *text, nodes, WEIGHTS, implementation=implementation))
