@@ -8,6 +8,7 @@ reduced over them is an integer, which takes one instruction.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ _KEY_UNIT = MAX_NODES * _LANES
 _COST_SCALE, _MAX_COST, _NO_KEY = 2**12, 2**18 - 2, 2**31 - 1
 _MASS_SCALE = 2**14
 _MAX_SURPRISE = 4.0
+_LOG2_E = math.log2(math.e)
 
 
 class Weights(NamedTuple):
@@ -44,7 +46,6 @@ class Weights(NamedTuple):
     match_by_depth: float = 0.0  # The same, times the log of the child's depth.
     surprise: float = 0.0  # Added for any match, times the drafter's negative log-probability of the parent.
     repeat: float = 0.0  # Added if the child repeats a parent that is not the root.
-    unlisted: float = 1.0  # Multiplies the probability that the drafter left to other tokens.
 
 
 class _Request(NamedTuple):
@@ -75,6 +76,7 @@ class _Node(NamedTuple):
     context: Array
     cost: Array
     log_prob: Array  # The drafter's, for this token alone.
+    guesses: tuple[Array, Array]  # For the next depth. Read a turn ahead, so that the search hides the wait.
 
 
 @jax.jit(static_argnames=("nodes", "weights", "implementation"))
@@ -92,8 +94,9 @@ def best_first_tree(
     """The tokens and parents of the `nodes` likeliest paths from the root `text[b, ends[b]]`, best first.
 
     `candidates[b, j]` are distinct tokens for depth j + 1, best first; those with log-probability -inf are ignored. A
-    node's children are these, and the token that followed its longest match. Their scores go through a softmax. A path
-    has at most `budgets` nodes. If that leaves too few paths, the rest of the nodes form a chain of arbitrary tokens.
+    node's children are these, and the token that followed its longest match, which counts as level with the last of
+    them. Their scores are renormalised after `weights`. A path has at most `budgets` nodes. If that leaves too few
+    paths, the rest of the nodes form a chain of arbitrary tokens. Matches are by hash, so a few are false.
     """
     if not 1 <= nodes <= MAX_NODES:
         raise ValueError(f"a tree has 1 to {MAX_NODES} nodes, not {nodes}")
@@ -138,24 +141,28 @@ def _find_matches(window: Array, context: Array, end: Array) -> tuple[Array, Arr
     return lengths * (following > 0), jnp.maximum(following, 0)
 
 
+def _read_guesses(request: _Request, row: Array, slot: Array) -> tuple[Array, Array]:
+    """A slot's candidates and their log-probabilities. The spare lanes repeat the last."""
+    _, slots, count = request.candidates.shape
+    at = row, jnp.minimum(slot, slots - 1), jnp.minimum(jnp.arange(_LANES), count - 1)
+    return request.candidates[at], request.log_probs[at]
+
+
 def _children(request: _Request, row: Array, node: _Node, window: Array, end: Array) -> tuple[Array, Array, Array]:
     """A token for each lane, the drafter's log-probability of it, and its match."""
-    (_, slots, count), lane = request.candidates.shape, jnp.arange(_LANES)
-    at = row, jnp.minimum(node.depth, slots - 1), jnp.minimum(lane, count - 1)
-    tokens, log_probs = request.candidates[at], request.log_probs[at]
-
+    (tokens, log_probs), count, lane = node.guesses, request.candidates.shape[-1], jnp.arange(_LANES)
     lengths, following = _find_matches(window, node.context, end)
-    longest = (lengths * WINDOW + following - end + WINDOW - 1).max()  # The latest, among equals.
-    graft = request.text[row, jnp.maximum(end - (WINDOW - 1 - (longest & WINDOW - 1)), 0)]
-    listed = ((tokens == graft) & (log_probs > -jnp.inf)).astype(jnp.int32).max()
-    # The graft takes the first spare lane, and the last candidate's log-probability.
-    offered = lane < count + (longest >= WINDOW) * (1 - listed)
-    tokens = jnp.where(lane < count, tokens, graft)
-
     # Only for the same token is this difference under 8. It is then what the match lacks of 7.
     words = request.text[row, following] * 8 + 7 - lengths
     lacking = (words[:, None] - tokens[None, :] * 8).astype(jnp.uint32).min(axis=0)
-    return tokens, jnp.where(offered, log_probs, -jnp.inf), 7 - jnp.minimum(lacking, 7).astype(jnp.int32)
+    matches = 7 - jnp.minimum(lacking, 7).astype(jnp.int32)
+
+    # What followed the longest and then latest match takes the first spare lane, unless it is listed already.
+    best = (lengths * WINDOW + following - end + WINDOW - 1).max()
+    longest, graft = lax.div(best, WINDOW), request.text[row, jnp.maximum(end - (~best & WINDOW - 1), 0)]
+    listed = ((tokens == graft) & (log_probs > -jnp.inf)).astype(jnp.int32).max()
+    log_probs = jnp.where(lane < count + (longest > 0) * (1 - listed), log_probs, -jnp.inf)
+    return jnp.where(lane < count, tokens, graft), log_probs, jnp.where(lane < count, matches, longest)
 
 
 def _costs(
@@ -167,8 +174,9 @@ def _costs(
     surprise = jnp.minimum(-node.log_prob, _MAX_SURPRISE)
     scores = log_probs + per_token * matches + jnp.where(matches > 0, weights.surprise * surprise, 0.0)
     scores += jnp.where((tokens == node.token) & (node.depth > 0), weights.repeat, 0.0)
-    masses = jnp.exp(scores) - weights.unlisted * jnp.exp(log_probs)
-    total = (masses * _MASS_SCALE).astype(jnp.int32).sum() * (1 / _MASS_SCALE) + weights.unlisted
+    # Tokens that are not listed keep their mass, so the total moves from 1 only by what the children gain.
+    gains = jnp.exp2(scores * _LOG2_E) - jnp.exp2(log_probs * _LOG2_E)
+    total = 1 + (gains * _MASS_SCALE).astype(jnp.int32).sum() * (1 / _MASS_SCALE)
     return jnp.clip((log(jnp.full(_LANES, total)) - scores) * _COST_SCALE, 0, _MAX_COST).astype(jnp.int32)
 
 
@@ -206,11 +214,13 @@ def _grow(
         parent, child = jnp.minimum(best >> 5 & MAX_NODES - 1, latest), best & _LANES - 1
         token, siblings = tree.child_tokens[row, parent, child], tree.child_keys[row, parent]
         depth, context = tree.depths[row, parent] + 1, _extend(tree.contexts[row, parent], token)
-        node = _Node(token, depth, context, lax.div(best, _KEY_UNIT), tree.child_log_probs[row, parent, child])
+        log_prob = tree.child_log_probs[row, parent, child]
+        node = _Node(token, depth, context, lax.div(best, _KEY_UNIT), log_prob, _read_guesses(request, row, depth))
         tree.tokens[row, latest + 1], tree.parents[row, latest + 1] = token, parent
         second = jnp.where(siblings > best, siblings, _NO_KEY).min()
         return node, jnp.where(index == parent, second, jnp.where(index == latest, first, frontier))
 
-    root = _Node(request.text[row, end], zero, _read_contexts(request.text, row, end), zero, jnp.float32(0))
+    context = _read_contexts(request.text, row, end)
+    root = _Node(request.text[row, end], zero, context, zero, jnp.float32(0), _read_guesses(request, row, zero))
     tree.tokens[row, 0], tree.parents[row, 0] = root.token, zero
     lax.fori_loop(0, nodes - 1, turn, (root, jnp.full(len(index), _NO_KEY, jnp.int32)))

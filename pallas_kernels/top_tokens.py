@@ -5,6 +5,7 @@ some hundreds of buckets a later one is seldom lost. Neighbouring ids, such as t
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -19,7 +20,7 @@ from pallas_kernels.backend import Implementation, Ref
 _MAX_BUCKETS = 1024
 _TILE_BUCKETS = 32  # One cache line of float32.
 _HUGE = 1e30  # Stands for infinity, so that differences stay numbers.
-_LOG2_E = 1.4426950408889634
+_LOG2_E = math.log2(math.e)
 
 
 @jax.jit(static_argnames=("count", "skip", "implementation"))
@@ -51,8 +52,9 @@ def top_tokens(
 
 
 def _unpadded_width(ids: Array) -> Array:
-    repeats = (ids[1:] == ids[0]) | (ids[1:] == ids[:-1])
-    return jnp.where(repeats, jnp.arange(1, len(ids)), len(ids)).min(initial=len(ids))[None]
+    column = jnp.arange(len(ids))
+    repeats = (column > 0) & ((ids == ids[0]) | (ids == ids.at[jnp.maximum(column - 1, 0)].get(mode="clip")))
+    return jnp.where(repeats, column, len(ids)).min(keepdims=True)
 
 
 def _summarise(tile: Array) -> tuple[Array, Array, Array]:
@@ -107,7 +109,8 @@ def _reference(
         name = None if ids is None else ids.__getitem__
         return _choose(lambda part, at: summary[part][at], name, buckets, buckets, count)
 
-    return jax.vmap(jax.vmap(one))(logits[:, skip:])
+    # A request at a time, so that a CPU's temporaries stay in its cache.
+    return lax.map(lambda rows: jax.vmap(one)(rows[skip:]), logits)
 
 
 def _summary_kernel(logits_ref: Ref, used_ref: Ref, *outputs: Ref, skip: int, depth: int) -> None:

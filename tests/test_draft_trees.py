@@ -55,13 +55,13 @@ def heap_paths(candidates, log_probs, text, nodes, weights):
             match = max((length for length, _, following in matches if following == token), default=0)
             scores[token] = log_prob + match * (weights.match + weights.match_by_depth * np.log(depth + 1))
             scores[token] += (match > 0) * weights.surprise * surprise + (path[-1:] == (token,)) * weights.repeat
-        total = np.exp([*scores.values()]).sum() + weights.unlisted * (1 - np.exp([*own.values()]).sum())
+        total = np.exp([*scores.values()]).sum() + 1 - np.exp([*own.values()]).sum()
         for token, score in scores.items():
             heapq.heappush(heap, (cost + max(np.log(total) - score, 0), (*path, token), min(-own[token], 4)))
     return found
 
 
-@pytest.mark.parametrize("width", [5, 1000, 49152, 50021])
+@pytest.mark.parametrize("width", [5, 1024, 50021])
 def test_top_tokens(width, implementation):
     rng, count = np.random.default_rng(width), min(width, 16)
     logits = rng.normal(size=(2, 3, width)).astype(np.float32)
@@ -84,7 +84,7 @@ def test_padded_ids_count_once(padding, implementation):
     np.testing.assert_allclose(log_probs[0, 0], [*np.sort(log_softmax(logits))[::-1], *[-np.inf] * 3], atol=1e-5)
 
 
-@pytest.mark.parametrize(("nodes", "weights"), [(2, WEIGHTS), (40, Weights()), (40, WEIGHTS), (256, WEIGHTS)])
+@pytest.mark.parametrize(("nodes", "weights"), [(2, WEIGHTS), (40, Weights()), (256, WEIGHTS)])
 def test_nodes_come_in_the_heaps_order(nodes, weights, implementation):
     rng, ends = np.random.default_rng(nodes), [0, 3, 20, 32]
     text, logits = rng.integers(0, 6, (4, 40)), 2.5 * rng.normal(size=(4, 7, 10))

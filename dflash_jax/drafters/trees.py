@@ -10,7 +10,8 @@ from pallas_kernels.best_first import Weights, best_first_tree
 from pallas_kernels.top_tokens import top_tokens
 
 CANDIDATES = 16
-WEIGHTS = Weights(match=0.7, surprise=0.85, repeat=-1.4, unlisted=0.4)
+# Fitted by maximum likelihood to SmolLM2's greedy answers. A temperature for each depth added nothing to these.
+WEIGHTS = Weights(match=0.7, match_by_depth=0.1, surprise=0.8, repeat=-1.6)
 
 
 def grow_tree(
@@ -25,8 +26,9 @@ def grow_tree(
     """The `nodes` likeliest paths from the anchor, best first, so that each prefix is a tree too.
 
     `logits[b, skip + j]` scores the token j + 1 places after the anchor, and `ids` names each column's token. Tokens
-    that followed a path's last few in the recent text gain on the others, and the likeliest of them is grafted on even
-    if the drafter missed it. Only when too few paths fit a row's budget do its last nodes, a filler, go deeper.
+    that followed a path's last few in the recent text gain on the others, more so the deeper they lie, and the one
+    after the longest match is grafted on if the drafter missed it. Only when too few paths fit a row's budget do its
+    last nodes, a filler, go deeper.
     """
     candidates, log_probs = top_tokens(logits, ids, CANDIDATES, skip=skip, implementation=implementation)
     text = history.tokens, history.table.lengths, history.budgets
