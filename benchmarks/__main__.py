@@ -10,7 +10,8 @@ import time
 
 from benchmarks import workloads as w
 
-GPU_SUITES = ["attention", "sampling", "rounds", "startup", "real"]
+GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "real", "fidelity"]
+REAL_SUITES = {"real", "fidelity", "cpu"}
 
 
 def run_worker(python, module, env=None, **arguments):
@@ -36,10 +37,12 @@ def run_suite(suite, args):
                 run_worker(sys.executable, "real_logits", path=path, **files)
             ours = run_worker(sys.executable, suite, real_logits=path)
             return ours, run_worker(args.peer_python, "peers.sampling", real_logits=path)
-    if suite == "real":
+    if suite == "auto_tree":
+        return run_worker(sys.executable, suite), {}
+    if suite in ("real", "fidelity"):
         return run_worker(sys.executable, suite, drafter=args.drafter, count=100, tokens=256, **files), {}
     if suite == "cpu":
-        sizes = {"count": w.CPU_PROMPTS, "tokens": w.CPU_TOKENS}
+        sizes = {"count": w.CPU_PROMPTS, "tokens": w.CPU_TOKENS, "only": ["plain", "n-gram", "DFlash", "DFlash, chain"]}
         ours = run_worker(sys.executable, "real", {"JAX_PLATFORMS": "cpu"}, drafter=args.drafter, **sizes, **files)
         return ours, run_worker(args.peer_python, "peers.cpu", **files)
     return run_worker(sys.executable, suite), run_worker(args.peer_python, f"peers.{suite}")
@@ -48,7 +51,9 @@ def run_suite(suite, args):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"cpu, or any of {', '.join(GPU_SUITES)} (default: those)")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for sampling, real and cpu")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for sampling, real, fidelity and cpu"
+    )
     parser.add_argument("--drafter", help="a DFlash drafter for the model")
     parser.add_argument("--prompts", help='JSON Lines with a "prompt" on each line')
     parser.add_argument(
@@ -56,18 +61,18 @@ def main():
     )
     args = parser.parse_args()
     has_files = args.drafter and args.prompts
-    suites = args.suites or [suite for suite in GPU_SUITES if has_files or suite != "real"]
+    suites = args.suites or [suite for suite in GPU_SUITES if has_files or suite not in REAL_SUITES]
     if unknown := set(suites) - {*GPU_SUITES, "cpu"}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
-    if {"real", "cpu"} & set(suites) and not has_files:
-        parser.error("real and cpu need --drafter and --prompts")
+    if REAL_SUITES & set(suites) and not has_files:
+        parser.error("real, fidelity and cpu need --drafter and --prompts")
 
-    print(f"{'':56}{'ours':>10}{'peer':>10}{'ours/peer':>11}")
+    print(f"{'':64}{'ours':>10}{'peer':>10}{'ours/peer':>11}")
     for suite in suites:
         ours, peer = run_suite(suite, args)
         for label, value in ours.items():
             beside = f"{peer[label]:10.2f}{value / peer[label]:11.2f}" if label in peer else ""
-            print(f"{label:56}{value:10.2f}{beside}", flush=True)
+            print(f"{label:64}{value:10.2f}{beside}", flush=True)
 
 
 if __name__ == "__main__":

@@ -39,15 +39,19 @@ def _random(key, shape):
 
 
 def random_models(model):
-    config, draft_layers, taps, _ = w.MODELS[model]
+    config, draft_layers, taps = w.MODELS[model]
     target = load_target(RandomCheckpoint(config))
     drafter_config = {"architectures": ["DFlashDraftModel"], "num_hidden_layers": draft_layers}
     drafter_config["dflash_config"] = {"mask_token_id": 0, "target_layer_ids": taps}
     return jax.block_until_ready((target, load_drafter(RandomCheckpoint(config | drafter_config), target)))
 
 
-def forced_engine(target, drafter):
+def forced_engine(target, drafter, **options):
     """Random weights accept nothing, so this engine accepts a fixed number of tokens a round."""
-    return dj.Engine(
-        target, drafter, tree=None, accept_rule=lambda tree, choices: (tree.depths() < w.ACCEPTED, choices.tokens)
-    )
+
+    def accept(tree, choices):
+        return tree.depths() < w.ACCEPTED, choices.tokens
+
+    # Only a confident drafter grows trees that deep.
+    confident = drafter.decoder.replace(final_gain=drafter.decoder.final_gain * 1000)
+    return dj.Engine(target, drafter.replace(decoder=confident), accept_rule=accept, **options)

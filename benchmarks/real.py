@@ -1,6 +1,6 @@
 """A real model and drafter on real prompts, one at a time through `Engine.generate`."""
 
-import functools
+import math
 import time
 from pathlib import Path
 
@@ -32,16 +32,28 @@ def time_prompts(name, engine, texts, params):
     w.report(f"{name}, whole calls (tokens/s)", sum(len(out.token_ids) for out in outs) / whole)
 
 
-def measure(model, drafter, prompts, count, tokens):
+def runs(drafter):
+    """For each name: the engine's options, the sampling options, and the share of the prompts to run."""
+    dflash = {"drafter": drafter}
+    return {
+        "plain": ({"drafter": None}, {}, 1),
+        "n-gram": ({"drafter": "ngram"}, {}, 1),
+        "DFlash": (dflash, {}, 1),
+        "DFlash, chain": (dflash | {"tree": None}, {}, 1),
+        **{f"DFlash, {nodes} nodes": (dflash | {"tree": nodes}, {}, 1) for nodes in (16, 32, 64)},
+        "DFlash, sampled": (dflash, SAMPLED, 0.2),
+        "DFlash, sampled, coin rule": (dflash | {"accept_rule": dj.CoinRule()}, SAMPLED, 0.2),
+        "DFlash, JSON schema": (dflash, {"json_schema": SCHEMA}, 0.2),
+    }
+
+
+def measure(model, drafter, prompts, count, tokens, only=None):
     texts = list(read_prompts(Path(prompts)).values())[:count]
-    load = functools.partial(dj.Engine.from_pretrained, model, tree=None, max_batch=1)
-    params = functools.partial(dj.SamplingParams, temperature=0, max_new_tokens=tokens)
-    for name, choice in {"plain": None, "n-gram": "ngram", "DFlash": drafter}.items():
-        time_prompts(name, engine := load(drafter=choice), texts, params())
-    few = texts[: max(count // 5, 1)]
-    time_prompts("DFlash, sampled", engine, few, params(**SAMPLED))
-    time_prompts("DFlash, JSON schema", engine, few, params(json_schema=SCHEMA))
-    time_prompts("DFlash, sampled, coin rule", load(drafter=drafter, accept_rule=dj.CoinRule()), few, params(**SAMPLED))
+    for name, (options, sampling, share) in runs(drafter).items():
+        if only is None or name in only:
+            engine = dj.Engine.from_pretrained(model, max_batch=1, **options)
+            params = dj.SamplingParams(**{"temperature": 0, "max_new_tokens": tokens} | sampling)
+            time_prompts(name, engine, texts[: math.ceil(len(texts) * share)], params)
 
 
 if __name__ == "__main__":

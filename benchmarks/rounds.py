@@ -1,5 +1,7 @@
 """Rounds through `Engine.generate` on random weights, host work included."""
 
+import functools
+
 import numpy as np
 
 import dflash_jax as dj
@@ -29,19 +31,26 @@ def round_seconds(engine, batch, context, options):
         assert out.accept_lengths == [w.ACCEPTED] * ROUNDS
         return out.decode_seconds / ROUNDS
 
-    runs = [[once(each) for each in options] for _ in range(6)][1:]
+    runs = [[once(each) for each in options] for _ in range(4)][1:]
     return np.median(runs, axis=0)
 
 
+def make_engine(models, case):
+    return forced_engine(*models, tree=case.nodes, quantize=case.quantize, kv_tokens=48 * 1024)
+
+
+def time_case(engine, case):
+    options = OPTIONS if case == w.Round() else {"greedy": {}}
+    greedy, *others = round_seconds(engine, case.batch, case.context, options.values())
+    w.report(case.label, greedy * 1e3)
+    for name, seconds in zip(list(options)[1:], others, strict=True):
+        w.report(f"{name} over greedy (%)", (seconds / greedy - 1) * 100)
+
+
 def measure():
-    for model, batches in w.BATCHES.items():
-        engine, context = forced_engine(*random_models(model)), w.MODELS[model][-1]
-        for batch in batches:
-            w.report(w.round_label(model, batch), round_seconds(engine, batch, context, [{}])[0] * 1e3)
-        if model == "4B":
-            for name, seconds in zip(OPTIONS, round_seconds(engine, 1, context, OPTIONS.values()), strict=True):
-                w.report(f"round, 4B shape, {name} (ms)", seconds * 1e3)
-        del engine
+    models = functools.lru_cache(1)(random_models)
+    for case in w.ROUNDS:
+        time_case(make_engine(models(case.model), case), case)
 
 
 if __name__ == "__main__":

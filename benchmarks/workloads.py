@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,10 +45,38 @@ SMOLLM2 = QWEN3_4B | {
     "rope_theta": 1e5,
     "max_position_embeddings": 8192,
 }
-# Target config, draft layers, taps, context.
-MODELS = {"4B": (QWEN3_4B, 5, [1, 9, 17, 25, 33], 1024), "SmolLM2": (SMOLLM2, 3, [1, 8, 14, 20, 27], 256)}
+QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
+# Target config, draft layers, taps.
+MODELS = {
+    "4B": (QWEN3_4B, 5, [1, 9, 17, 25, 33]),
+    "8B": (QWEN3_8B, 5, [1, 9, 17, 25, 33]),
+    "SmolLM2": (SMOLLM2, 3, [1, 8, 14, 20, 27]),
+}
 NODES, ACCEPTED = 16, 5
-BATCHES = {"4B": (1, 8), "SmolLM2": (1,)}
+
+
+class Round(NamedTuple):
+    model: str = "4B"
+    batch: int = 1
+    nodes: int = NODES
+    context: int = 1024
+    quantize: str | None = None
+
+    @property
+    def label(self):
+        weights = f" {self.quantize}" if self.quantize else ""
+        return f"round, {self.model}{weights}, {self.batch} x {self.nodes} nodes, context {self.context} (ms)"
+
+
+PEER_ROUNDS = [
+    Round(),
+    Round(batch=8),
+    Round(batch=32),
+    Round(context=32768),
+    Round("8B"),
+    Round("SmolLM2", context=256),
+]
+ROUNDS = [Round(nodes=32), Round(nodes=64), Round(quantize="int8"), Round(nodes=32, quantize="int8"), *PEER_ROUNDS]
 CPU_PROMPTS, CPU_TOKENS = 16, 128
 
 VOCAB = QWEN3_4B["vocab_size"]
@@ -88,10 +117,6 @@ def sampling_label(kind, filters, rows):
 
 def attention_label(batch, queries, keys):
     return f"attention {batch} x {queries} x {keys} (us)"
-
-
-def round_label(model, batch):
-    return f"round, {model} shape, batch {batch} (ms)"
 
 
 def rotation(batch, queries, keys):

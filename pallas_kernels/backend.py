@@ -108,8 +108,16 @@ def log(x: Array) -> Array:
 
 
 def _approximate(instruction: str, x: Array) -> Array:
-    code, like = f"{instruction}.approx.ftz.f32 $0, $1;", jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return triton.elementwise_inline_asm(code, args=[x], constraints="=f,f", pack=1, result_shape_dtypes=[like])[0]
+    return assembly(f"{instruction}.approx.ftz.f32 $0, $1;", x, x.dtype)
+
+
+def assembly(code: str, x: Array, dtype: Any) -> Array:
+    """Applies PTX from register $1 to $0. Each holds one float32, or two elements of 16 bits."""
+    pack, like = 4 // x.dtype.itemsize, [jax.ShapeDtypeStruct(x.shape, dtype)]
+    constraints = "=f,f" if pack == 1 else "=r,r"
+    return triton.elementwise_inline_asm(code, args=[x], constraints=constraints, pack=pack, result_shape_dtypes=like)[
+        0
+    ]
 
 
 def barrier() -> None:

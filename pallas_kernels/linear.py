@@ -1,48 +1,24 @@
 """A linear layer with its neighbours fused in: an RMS norm before it, and a bias, a SiLU gate or a residual after."""
 
 import functools
-import math
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
-
-# Up to here a product only waits for its weights, and one fused launch beats XLA's two or three.
-_KERNEL_ROWS = 16
-
-
-class _Operands(NamedTuple):
-    """Arrays outside the kernel, references inside it."""
-
-    inputs: Any
-    weight: Any
-    gain: Any
-    bias: Any
-    residual: Any
-
-
-class _Tiles(NamedTuple):
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-
-
-def rms_norm(x: Float[Array, "*rows size"], gain: Float[Array, " size"], eps: float) -> Float[Array, "*rows size"]:
-    wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) * gain).astype(x.dtype)
+from pallas_kernels.product import Product
+from pallas_kernels.tiles import Tiles, choose_tiles, launch_bound
+from pallas_kernels.weights import Weight
 
 
 def linear(
     inputs: Float[Array, "*rows fan_in"],
-    weight: Float[Array, "fan_out fan_in"],
+    weight: Weight,
     *,
     gain: Float[Array, " fan_in"] | None = None,
     eps: float = 1e-6,
@@ -55,23 +31,36 @@ def linear(
     """`rms_norm(inputs, gain) @ weight.T + bias`, then the gate, then `+ residual`, accumulated in float32.
 
     If `gated`, the result is silu(first half) * second half, so `size` is half of `fan_out`.
-    By default the kernel takes up to 16 rows on a card like the one it was tuned on, and XLA takes the rest.
+    By default the kernel takes few rows on a card like the one it was tuned on, and XLA takes the rest.
     """
-    *rows, fan_in = inputs.shape
-    size = len(weight) // (1 + gated)
-    x = _Operands(inputs, weight, gain, bias, residual)
-    fan_out = size * (1 + gated)
-    shapes = (inputs.shape, (fan_out, fan_in), (fan_in,), (fan_out,), (*rows, size))
-    for name, array, shape in zip(x._fields, x, shapes, strict=True):
-        if array is not None and array.shape != shape:
-            raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-    if inputs.dtype != weight.dtype:
-        raise ValueError(f"inputs are {inputs.dtype} but the weight is {weight.dtype}")
-    if implementation is None and (math.prod(rows) > _KERNEL_ROWS or backend.small_shared_memory()):
-        implementation = "xla"
-    x = x._replace(inputs=inputs.reshape(-1, fan_in), residual=None if residual is None else residual.reshape(-1, size))
-    apply = _triton if backend.uses_triton(implementation) else _reference
-    return apply(x, eps, gated, jnp.dtype(out_dtype or inputs.dtype)).reshape(*rows, size)
+    x, dtype = Product.of(inputs, weight, gain, bias), jnp.dtype(out_dtype or inputs.dtype)
+    size, odd = divmod(weight.shape[0], 1 + gated)
+    shape = *inputs.shape[:-1], size
+    if odd:
+        raise ValueError(f"a gated weight must have an even number of rows, not {weight.shape[0]}")
+    if residual is not None and residual.shape != shape:
+        raise ValueError(f"residual must have shape {shape}, not {residual.shape}")
+    residual = None if residual is None else residual.reshape(-1, size)
+    if (tiles := choose_tiles(x.inputs, weight, "gated" if gated else "plain", implementation)) is None:
+        return _reference(x, residual, eps, gated, dtype).reshape(shape)
+    x = x if launch_bound(len(x.inputs), weight) else x.normed(eps)
+    return _triton(x, residual, eps, gated, dtype, tiles).reshape(shape)
+
+
+def linear_parts(
+    inputs: Float[Array, "*rows fan_in"],
+    weight: Weight,
+    *,
+    bias: Float[Array, " fan_out"] | None = None,
+    implementation: Implementation = None,
+) -> Float[Array, "parts *rows fan_out"]:
+    """Arrays whose sum is `inputs @ weight.T + bias`. Dividing the columns lets a narrow product fill the chip."""
+    x = Product.of(inputs, weight, None, bias)
+    if (tiles := choose_tiles(x.inputs, weight, "split", implementation)) is None:
+        parts = _reference(x, None, 0.0, False, inputs.dtype)
+    else:
+        parts = _triton(x, None, 0.0, False, jnp.float32, tiles)
+    return parts.reshape(-1, *inputs.shape[:-1], weight.shape[0])
 
 
 def _finish(parts: list[Array], residual: Array | None, dtype: DTypeLike) -> Array:
@@ -80,79 +69,30 @@ def _finish(parts: list[Array], residual: Array | None, dtype: DTypeLike) -> Arr
 
 
 @jax.jit(static_argnames=("eps", "gated", "dtype"))
-def _reference(x: _Operands, eps: float, gated: bool, dtype: DTypeLike) -> Array:
-    inputs = x.inputs if x.gain is None else rms_norm(x.inputs, x.gain, eps)
-    multiply = functools.partial(jnp.einsum, precision=backend.precision(inputs.dtype), preferred_element_type=dtype)
-    if 1 < len(inputs) <= 2 * _KERNEL_ROWS and not backend.on_gpu():
-        # XLA's CPU product repacks its right operand, so make that the small one, and stop XLA from swapping back.
-        product = lax.optimization_barrier(multiply("oi,ir->or", x.weight, lax.optimization_barrier(inputs.T))).T
-    else:
-        product = multiply("ri,oi->ro", inputs, x.weight)
-    product = product.astype(jnp.float32)
-    return _finish(jnp.split(product if x.bias is None else product + x.bias, 1 + gated, axis=1), x.residual, dtype)
+def _reference(x: Product, residual: Array | None, eps: float, gated: bool, dtype: DTypeLike) -> Array:
+    return _finish(jnp.split(x.whole(eps, dtype), 1 + gated, axis=1), residual, dtype)
 
 
-def _kernel(x: _Operands, output_ref: Ref, *, eps: float, gated: bool, tiles: _Tiles) -> None:
-    """One block of outputs for one block of rows."""
-    (rows, fan_in), size = x.inputs.shape, output_ref.shape[1]
-    output, has_output = backend.block(pl.program_id(0), tiles.outputs, size)
-    row, has_row = backend.block(pl.program_id(1), _KERNEL_ROWS, rows)
-    halves = [pl.ds(output.start + half * size, tiles.outputs) for half in range(1 + gated)]
+def _kernel(x: Product, residual_ref: Ref, output_ref: Ref, *, eps: float, gated: bool, tiles: Tiles) -> None:
+    """One block of outputs for one block of rows, over one split of the columns."""
+    (_, rows, size), (row_block, output_block, split) = output_ref.shape, map(pl.program_id, range(3))
+    row, has_row = backend.block(row_block, tiles.rows, rows)
+    output, has_output = backend.block(output_block, tiles.outputs, size)
     present = has_row[:, None] & has_output[None, :]
-    residual = None if x.residual is None else backend.load(x.residual.at[row, output], present)
-
-    def accumulate(index: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-        parts, gram = sums
-        span, has_input = backend.block(index, tiles.inputs, fan_in)
-        inputs = backend.load(x.inputs.at[row, span], has_row[:, None] & has_input[None, :])
-        weights = [backend.load(x.weight.at[half, span], has_output[:, None] & has_input[None, :]) for half in halves]
-        if x.gain is not None:
-            # The norm never touches the inputs, so they go straight from memory to the tensor cores:
-            # the gain scales the weights, and the sums of squares are the diagonal of a product.
-            gram += backend.dot(inputs, inputs, transpose_b=True)
-            gain = backend.load(x.gain.at[span], has_input).astype(inputs.dtype)
-            weights = [weight * gain[None, :] for weight in weights]
-        return [p + backend.dot(w, inputs, transpose_b=True) for p, w in zip(parts, weights, strict=True)], gram
-
-    parts = [jnp.zeros((tiles.outputs, _KERNEL_ROWS), jnp.float32) for _ in halves]
-    gram = jnp.zeros((_KERNEL_ROWS, _KERNEL_ROWS), jnp.float32)
-    parts, gram = lax.fori_loop(0, pl.cdiv(fan_in, tiles.inputs), accumulate, (parts, gram))
-    parts = [part.T for part in parts]
-    if x.gain is not None:
-        index = jnp.arange(_KERNEL_ROWS)
-        squares = jnp.where(index[:, None] == index[None, :], gram, 0.0).sum(axis=1)
-        parts = [part * lax.rsqrt(squares / fan_in + eps)[:, None] for part in parts]
-    if x.bias is not None:
-        biases = [backend.load(x.bias.at[half], has_output).astype(jnp.float32) for half in halves]
-        parts = [part + bias[None, :] for part, bias in zip(parts, biases, strict=True)]
-    backend.store(output_ref.at[row, output], _finish(parts, residual, output_ref.dtype), mask=present)
+    residual = None if residual_ref is None else backend.load(residual_ref.at[row, output], present)
+    firsts = [output.start + half * size for half in range(1 + gated)]
+    parts = x.blocks(row_block, firsts, has_output, eps, tiles, split)
+    backend.store(output_ref.at[split, row, output], _finish(parts, residual, output_ref.dtype), mask=present)
 
 
-def _choose_tiles(x: _Operands, gated: bool) -> _Tiles:
-    fan_out, fan_in = x.weight.shape
-    if x.inputs.dtype == jnp.float32 or backend.small_shared_memory():
-        return _Tiles(outputs=32, inputs=32, warps=4, stages=2)
-    if x.weight.size < 2**21:  # Latency is the limit, so request as much of a row at once as fits.
-        return _Tiles(16, 64, 1, 10) if fan_in <= 1024 else _Tiles(16, 256, 1, 7)
-    if gated:
-        return _Tiles(32, 128, 2, 3)
-    # Otherwise the narrowest block that gives each multiprocessor at most one.
-    share = fan_out / backend.MULTIPROCESSORS
-    if share <= 16:
-        return _Tiles(16, 512, 2, 4)
-    if share <= 32:
-        return _Tiles(32, 256, 4, 6) if x.gain is None else _Tiles(32, 256, 2, 4)
-    return _Tiles(64, 256, 4, 3) if share < 256 else _Tiles(128, 128, 4, 3)
-
-
-@jax.jit(static_argnames=("eps", "gated", "dtype"))
-def _triton(x: _Operands, eps: float, gated: bool, dtype: DTypeLike) -> Array:
-    rows, size, tiles = len(x.inputs), len(x.weight) // (1 + gated), _choose_tiles(x, gated)
+@jax.jit(static_argnames=("eps", "gated", "dtype", "tiles"))
+def _triton(x: Product, residual: Array | None, eps: float, gated: bool, dtype: DTypeLike, tiles: Tiles) -> Array:
+    rows, size = len(x.inputs), x.weight.shape[0] // (1 + gated)
     return backend.launch(
         functools.partial(_kernel, eps=eps, gated=gated, tiles=tiles),
-        jax.ShapeDtypeStruct((rows, size), dtype),
+        jax.ShapeDtypeStruct((tiles.splits, rows, size), dtype),
         name="linear",
-        grid=(pl.cdiv(size, tiles.outputs), pl.cdiv(rows, _KERNEL_ROWS)),
+        grid=(pl.cdiv(rows, tiles.rows), pl.cdiv(size, tiles.outputs), tiles.splits),
         warps=tiles.warps,
         stages=tiles.stages,
-    )(x)
+    )(x, residual)

@@ -307,7 +307,7 @@ def _choose_tiles(x: _Operands) -> _Tiles:
     elif dim > 128 or backend.small_shared_memory():
         rows, keys, warps, stages = backend.block_size(packed_rows, 64), 32, 4, 2 if dim > 128 else 3
     elif is_prefill and rows_per_multiprocessor >= 100:
-        rows, keys, warps, stages = 256 if rows_per_multiprocessor >= 200 else 128, 64, 8, 3
+        rows, keys, warps, stages = 256 if rows_per_multiprocessor >= 200 else 128, 64, 8, 4
     else:
         rows, keys, warps, stages = backend.block_size(packed_rows, 64), 64, 4, 3
     # Split the keys until the chip is full, but no further than the table has blocks or the merge is cheap.

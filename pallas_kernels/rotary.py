@@ -1,6 +1,9 @@
 """From a fused QKV projection to attention's inputs: per-head norms, RoPE and the split."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,43 @@ from jaxtyping import Float, Float32
 
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
+
+
+class Rotation(NamedTuple):
+    """Arrays outside a kernel, references inside it."""
+
+    cos: Any
+    sin: Any
+    gains: Any
+
+    @classmethod
+    def of(cls, cos: Array, sin: Array, gains: Array | None, rows: Sequence[int], dim: int) -> Self:
+        """Checks the shapes, and flattens the rows."""
+        if not cos.shape == sin.shape == (*rows, dim // 2):
+            raise ValueError(f"cos and sin must have shape {(*rows, dim // 2)}, not {cos.shape} and {sin.shape}")
+        if gains is not None and gains.shape != (2, dim):
+            raise ValueError(f"gains must have shape {(2, dim)}, not {gains.shape}")
+        return cls(cos.reshape(-1, dim // 2), sin.reshape(-1, dim // 2), gains)
+
+    def storer(
+        self, refs: Sequence[Ref], rows: Any, has_row: Array, kv_head: Array, member: Array, sides: list, eps: float
+    ) -> Callable[[list[Array]], None]:
+        """In a kernel: loads what one head needs now, and returns a function that turns and stores its two sides."""
+        queries_ref, keys_ref, values_ref = refs
+        (_, _, group, dim), present = queries_ref.shape, has_row[:, None]
+        cos, sin = (backend.load(ref.at[rows, sides[0]], present) for ref in (self.cos, self.sin))
+        gains = None
+        if self.gains is not None:
+            gains = [self.gains[(member >= group).astype(jnp.int32), side][None, :] for side in sides]
+
+        def store(halves: list[Array]) -> None:
+            for side, plain, turned in zip(sides, halves, _turn(halves, gains, cos, sin, eps, dim), strict=True):
+                result = jnp.where(member > group, plain, turned).astype(keys_ref.dtype)
+                backend.store(queries_ref.at[rows, kv_head, member, side], result, mask=present & (member < group))
+                backend.store(keys_ref.at[rows, kv_head, side], result, mask=present & (member == group))
+                backend.store(values_ref.at[rows, kv_head, side], result, mask=present & (member > group))
+
+        return store
 
 
 def rotate_qkv(
@@ -27,18 +67,15 @@ def rotate_qkv(
     j + dim / 2. The arithmetic is float32.
     """
     *rows, kv_heads, members, dim = qkv.shape
-    if not cos.shape == sin.shape == (*rows, dim // 2):
-        raise ValueError(f"cos and sin must have shape {(*rows, dim // 2)}, not {cos.shape} and {sin.shape}")
-    if gains is not None and gains.shape != (2, dim):
-        raise ValueError(f"gains must have shape {(2, dim)}, not {gains.shape}")
+    rotation = Rotation.of(cos, sin, gains, rows, dim)
     rotate = _triton if backend.uses_triton(implementation) else _reference
-    flat = qkv.reshape(-1, kv_heads, members, dim), cos.reshape(-1, dim // 2), sin.reshape(-1, dim // 2)
-    queries, keys, values = rotate(*flat, gains, eps)
-    return (
-        queries.reshape(*rows, kv_heads * (members - 2), dim),
-        keys.reshape(*rows, kv_heads, dim),
-        values.reshape(*rows, kv_heads, dim),
-    )
+    return split_heads(rotate(qkv.reshape(-1, kv_heads, members, dim), rotation, eps), rows)
+
+
+def split_heads(flat: Sequence[Array], rows: Sequence[int]) -> tuple[Array, Array, Array]:
+    """Gives queries, keys and values their rows' shape back, with one axis of heads."""
+    queries, keys, values = (each.reshape(*rows, math.prod(each.shape[1:-1]), each.shape[-1]) for each in flat)
+    return queries, keys, values
 
 
 def _turn(halves: list[Array], gains: list[Array] | None, cos: Array, sin: Array, eps: float, dim: int) -> list[Array]:
@@ -50,38 +87,26 @@ def _turn(halves: list[Array], gains: list[Array] | None, cos: Array, sin: Array
 
 
 @jax.jit(static_argnames="eps")
-def _reference(qkv: Array, cos: Array, sin: Array, gains: Array | None, eps: float) -> tuple[Array, ...]:
-    group, dim = qkv.shape[2] - 2, qkv.shape[3]
+def _reference(qkv: Array, rotation: Rotation, eps: float) -> tuple[Array, ...]:
+    (cos, sin, gains), group, dim = rotation, qkv.shape[2] - 2, qkv.shape[3]
     by_member = None if gains is None else jnp.split(gains[jnp.array([0] * group + [1])], 2, axis=-1)
     halves = _turn(jnp.split(qkv[:, :, :-1], 2, axis=-1), by_member, cos[:, None, None], sin[:, None, None], eps, dim)
     turned = jnp.concatenate(halves, axis=-1)
     return turned[:, :, :-1], turned[:, :, -1], qkv[:, :, -1]
 
 
-def _kernel(
-    qkv_ref: Ref, cos_ref: Ref, sin_ref: Ref, gains_ref: Ref, *output_refs: Ref, block_rows: int, eps: float
-) -> None:
+def _kernel(qkv_ref: Ref, rotation: Rotation, *output_refs: Ref, block_rows: int, eps: float) -> None:
     """One head of a block of rows."""
-    queries_ref, keys_ref, values_ref = output_refs
-    size, _, members, dim = qkv_ref.shape
+    size, _, _, dim = qkv_ref.shape
     member, kv_head = pl.program_id(1), pl.program_id(2)
     rows, has_row = backend.block(pl.program_id(0), block_rows, size)
-    sides, present = [pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)], has_row[:, None]
-    is_query = member < members - 2
-
-    halves = [backend.load(qkv_ref.at[rows, kv_head, member, side], present) for side in sides]
-    cos, sin = (backend.load(ref.at[rows, :], present) for ref in (cos_ref, sin_ref))
-    gains = None
-    if gains_ref is not None:
-        gains = [gains_ref[(~is_query).astype(jnp.int32), side][None, :] for side in sides]
-    for side, plain, turned in zip(sides, halves, _turn(halves, gains, cos, sin, eps, dim), strict=True):
-        backend.store(queries_ref.at[rows, kv_head, member, side], turned, mask=present & is_query)
-        backend.store(keys_ref.at[rows, kv_head, side], turned, mask=present & (member == members - 2))
-        backend.store(values_ref.at[rows, kv_head, side], plain, mask=present & (member == members - 1))
+    sides = [pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)]
+    store = rotation.storer(output_refs, rows, has_row, kv_head, member, sides, eps)
+    store([backend.load(qkv_ref.at[rows, kv_head, member, side], has_row[:, None]) for side in sides])
 
 
 @jax.jit(static_argnames="eps")
-def _triton(qkv: Array, cos: Array, sin: Array, gains: Array | None, eps: float) -> tuple[Array, ...]:
+def _triton(qkv: Array, rotation: Rotation, eps: float) -> tuple[Array, ...]:
     size, kv_heads, members, dim = qkv.shape
     backend.check_head_size(dim)
     block_rows = backend.block_size(size // 16, 64)
@@ -92,4 +117,4 @@ def _triton(qkv: Array, cos: Array, sin: Array, gains: Array | None, eps: float)
         name="rotate_qkv",
         grid=(pl.cdiv(size, block_rows), members, kv_heads),
         warps=4,
-    )(qkv, cos, sin, gains)
+    )(qkv, rotation)

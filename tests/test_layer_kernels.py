@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import linear, rotate_qkv
+from pallas_kernels import Int8, add_and_norm, linear, linear_parts, project_qkv, rotate_qkv
 from tests.doubles import relative_error
 
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}
@@ -19,10 +19,18 @@ def normalised(x, gain):
     return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * gain
 
 
+def rounded(weight):
+    """In 8 bits, and the values that those stand for."""
+    small = Int8.of(weight)
+    return small, np.asarray(small.integers(jnp.float32), float) * np.asarray(small.scales)[:, None]
+
+
 def check_linear(implementation, dtype, rows, fan_out, fan_in, fused):
     gated = "gate" in fused
     shapes = (rows, fan_in), (fan_out, fan_in), (fan_in,), (fan_out,), (rows, fan_out // (1 + gated))
     arrays, (x, weight, gain, bias, residual) = normal(dtype, *shapes)
+    if "int8" in fused:
+        arrays[1], weight = rounded(arrays[1])
     expected = (normalised(x, gain) if "gain" in fused else x) @ weight.T + bias * ("bias" in fused)
     if gated:
         gate, up = np.split(expected, 2, axis=1)
@@ -34,26 +42,83 @@ def check_linear(implementation, dtype, rows, fan_out, fan_in, fused):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("fused", ["", "gain bias", "gain gate", "gain bias gate residual"])
+@pytest.mark.parametrize("fused", ["", "gain bias", "gain gate", "gain bias gate residual", "int8 gain bias gate"])
 @pytest.mark.parametrize("rows", [1, 19])
 def test_linear_on_sizes_that_fill_no_block(implementation, dtype, rows, fused):
     check_linear(implementation, dtype, rows, 70, 100, fused)
 
 
 @pytest.mark.parametrize(
-    ("fan_out", "fan_in", "fused"),
+    ("rows", "fan_out", "fan_in", "fused"),
     [
-        (48, 1536, "residual"),
-        (2048, 2100, "gain gate"),
-        (1030, 4096, "gain"),
-        (2200, 1000, "gain"),
-        (2200, 1000, "residual"),
-        (4300, 1024, "gain"),
-        (34000, 136, "gain"),
+        (16, 48, 1536, "residual"),
+        (16, 2048, 2100, "gain gate"),
+        (16, 4100, 2100, "gain gate"),
+        (40, 1100, 2100, "gain gate"),
+        (70, 1100, 2100, "int8 gate bias"),
+        (32, 2200, 1000, "int8 gain residual"),
+        (17, 34000, 136, "gain"),
+        (64, 34000, 136, "int8"),
     ],
 )
-def test_linear_with_each_tiling(fan_out, fan_in, fused):
-    check_linear("triton", "bfloat16", 16, fan_out, fan_in, fused)
+def test_linear_with_each_tiling(rows, fan_out, fan_in, fused):
+    check_linear("triton", "bfloat16", rows, fan_out, fan_in, fused)
+
+
+def test_int8_rounds_each_row_to_its_nearest_step():
+    weight = np.random.default_rng(0).normal(size=(5, 600)) * np.array([1, 1e-20, 1e4, 0, 1])[:, None]
+    weight[4, :255], weight[4, 255:] = np.arange(-127, 128), 0
+    _, values = rounded(jnp.asarray(weight, jnp.float32))
+    assert (np.abs(values - weight) <= np.abs(weight).max(axis=1, keepdims=True) / 253).all()
+    np.testing.assert_array_equal(values[3:], weight[3:])
+    with pytest.raises(ValueError, match="even number of columns"):
+        Int8.of(jnp.ones((2, 3)))
+
+
+def test_every_byte_widens_exactly(implementation):
+    weight = jnp.resize(jnp.arange(-127.0, 128), (4, 512))
+    product = linear(jnp.eye(512, dtype=jnp.bfloat16), Int8.of(weight), implementation=implementation)
+    np.testing.assert_array_equal(product.T, weight)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "size", "fan_in", "int8"),
+    [("float32", 3, 70, 100, False), ("bfloat16", 19, 1100, 2000, False), ("bfloat16", 64, 1100, 2000, True)],
+)
+def test_parts_add_up_to_the_residual_and_its_norm(implementation, dtype, rows, size, fan_in, int8):
+    shapes = (1, rows, fan_in), (size, fan_in), (size,), (1, rows, size), (size,)
+    (x, weight, bias, residual, gain), wide = normal(dtype, *shapes)
+    if int8:
+        weight, wide[1] = rounded(weight)
+    parts = linear_parts(x, weight, bias=bias * 8, implementation=implementation)
+    total, normed = add_and_norm(residual * 8, parts, gain, implementation=implementation)
+    expected = wide[0] @ wide[1].T + 8 * (wide[2] + wide[3])
+    assert (len(parts) > 1) == (implementation == "triton")
+    assert relative_error(total, expected) < TOLERANCE[dtype]
+    assert relative_error(normed, normalised(expected, wide[4])) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "fan_in", "dim", "norms", "int8"),
+    [
+        ("float32", 3, 100, 64, True, False),
+        ("float32", 3, 100, 16, True, False),
+        ("bfloat16", 19, 100, 64, False, False),
+        ("bfloat16", 5, 100, 128, True, True),
+        ("bfloat16", 70, 1700, 128, True, False),
+        ("bfloat16", 20, 3400, 64, False, True),
+    ],
+)
+def test_project_qkv_is_linear_then_rotate(dtype, rows, fan_in, dim, norms, int8):
+    shapes = (1, rows, fan_in), (10 * dim, fan_in), (fan_in,), (10 * dim,), (2, dim)
+    (x, weight, gain, bias, gains), _ = normal(dtype, *shapes)
+    angles = jnp.asarray(np.random.default_rng(1).uniform(0, 7, (1, rows, dim // 2)), jnp.float32)
+    inputs = x, Int8.of(weight) if int8 else weight, jnp.cos(angles), jnp.sin(angles)
+    options = {"kv_heads": 2, "gain": gain, "bias": bias * 8, "head_gains": gains if norms else None}
+    fused, apart = (project_qkv(*inputs, **options, implementation=each) for each in ("triton", "xla"))
+    assert [each.shape for each in fused] == [(1, rows, heads, dim) for heads in (6, 2, 2)]
+    for actual, expected in zip(fused, apart, strict=True):
+        assert relative_error(actual, np.asarray(expected, float)) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

@@ -39,8 +39,8 @@ def make_pass(config, embedding, layers, batch, context, *, causal, head_norms):
     return forward
 
 
-def round_seconds(model, batch):
-    config, draft_layers, _, context = w.MODELS[model]
+def round_seconds(model, batch, context):
+    config, draft_layers, _ = w.MODELS[model]
     embedding = normal(config["vocab_size"], config["hidden_size"]) * 0.02
     draft = make_pass(config, embedding, draft_layers, batch, context, causal=False, head_norms=True)
     layers, head_norms = config["num_hidden_layers"], config["model_type"] == "qwen3"
@@ -50,9 +50,8 @@ def round_seconds(model, batch):
 
 
 def measure():
-    for model, batches in w.BATCHES.items():
-        for batch in batches:
-            w.report(w.round_label(model, batch), round_seconds(model, batch) * 1e3)
+    for case in w.PEER_ROUNDS:
+        w.report(case.label, round_seconds(case.model, case.batch, case.context) * 1e3)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,12 @@ from jaxtyping import Int32
 
 from dflash_jax import checks, sampling
 from dflash_jax.decoding.state import DecodeState
-from dflash_jax.drafters import Committed, Drafter, History
+from dflash_jax.drafters import Committed, Drafter
 from dflash_jax.models import Pending, Target
 from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal
 from dflash_jax.tree import Tree, pick
+
+MAX_NODES = 256
 
 
 def prefill(
@@ -32,9 +34,9 @@ def prefill(
 
 
 def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | None = None) -> Tree:
-    """The drafter's tree, or its first `nodes` nodes."""
-    history = History(state.sampler.tokens, state.positive_table, state.budgets, state.shortlist)
-    tree = drafter.propose(state.caches.drafter, target, history)
+    """A tree of `nodes` nodes, or the drafter's own choice: for DFlash, its whole block as a chain."""
+    history = state.history(nodes if nodes is None else checks.integer("tree, a node count,", nodes, 1, MAX_NODES))
+    tree = (Drafter() if nodes == 1 else drafter).propose(state.caches.drafter, target, history)
     batch, offered, vocab_size = len(history.tokens), tree.tokens.shape[-1], len(target.embedding)
     if tree.tokens.shape != (batch, offered) or tree.parents.shape not in ((batch, offered), (1, offered)):
         raise ValueError(

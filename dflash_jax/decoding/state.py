@@ -12,7 +12,7 @@ from jaxtyping import Int32
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE, PageTable
-from dflash_jax.drafters import Drafter
+from dflash_jax.drafters import Drafter, History
 from dflash_jax.models import Shortlist, Target
 from dflash_jax.sampling import SamplerState, SamplingParams
 from dflash_jax.sampling.state import one_each, padded
@@ -116,6 +116,10 @@ class DecodeState(struct.PyTreeNode):
     def budgets(self) -> Int32[Array, " batch"]:
         """Tokens that rounds may still emit: none for a row that is finished or still in prefill."""
         return jnp.where(self.unread.any(axis=0), 0, self.sampler.budgets)
+
+    def history(self, nodes: int | None = None) -> History:
+        """What a drafter sees."""
+        return History(self.sampler.tokens, self.positive_table, self.budgets, self.shortlist, nodes)
 
     def outputs(self) -> list[list[int]]:
         """Each row's generated ids, copied to the host."""

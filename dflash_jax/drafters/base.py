@@ -1,6 +1,6 @@
 """What a drafter sees, and what it must do."""
 
-from typing import Any
+from typing import Any, Self
 
 from flax import struct
 from jax import Array
@@ -18,6 +18,8 @@ class History(struct.PyTreeNode):
     table: PageTable
     budgets: Int32[Array, " batch"]  # Tokens still wanted; 0 for an idle row.
     shortlist: Shortlist | None = None  # If set, no other token can be accepted.
+    # The nodes that will be verified, or None for the drafter's own choice. A larger tree is cut to its first nodes.
+    nodes: int | None = struct.field(pytree_node=False, default=None)
 
     @property
     def anchor(self) -> Int32[Array, " batch"]:
@@ -46,6 +48,10 @@ class Drafter(struct.PyTreeNode):
 
     def check(self, target: Target) -> None:
         """Raises if this drafter cannot serve `target`."""
+
+    def prepare(self, target: Target) -> Self:
+        """The drafter with whatever is worth making once before generating. An engine calls this."""
+        return self
 
     def empty_cache(self, pages: int, page_size: int) -> Any:
         """Storage laid out by the target's page table. Later requests reuse it uncleared."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,16 @@ from jaxtyping import Float, Float32, Int32
 
 from dflash_jax.attention import KVCache
 from dflash_jax.drafters.base import Committed, Drafter, History
-from dflash_jax.models import Target
-from dflash_jax.models.decoder import Decoder, Projection
+from dflash_jax.drafters.trees import grow_tree
+from dflash_jax.models import Shortlist, Target
+from dflash_jax.models.decoder import Decoder, Projection, quantized
 from dflash_jax.tree import Tree
-from pallas_kernels import rotate_qkv
+from pallas_kernels import Weight, backend, rotate_qkv
 from pallas_kernels.sampling import best_token
+
+# 8-bit weights are faster only while a product waits for them: when they are many and its rows are few.
+_EIGHT_BIT_LEAST_SIZE = 2**22
+_EIGHT_BIT_MOST_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,15 @@ class DFlashConfig:
             raise ValueError(f"the drafter is for another model, one with {'; '.join(wrong)}")
 
 
+class Weights(struct.PyTreeNode):
+    """What a round reads."""
+
+    decoder: Decoder
+    fc: Projection
+    context_kv: Projection
+    head: Projection
+
+
 class DFlash(Drafter):
     decoder: Decoder
     fc: Projection
@@ -55,6 +69,7 @@ class DFlash(Drafter):
     mask_embedding: Float[Array, " hidden"] | None = None
     head: Float[Array, "draft_vocab hidden"] | None = None
     head_token_ids: Int32[Array, " draft_vocab"] | None = None
+    eight_bit: Weights | None = None
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -65,14 +80,25 @@ class DFlash(Drafter):
         if self.context_gain.dtype != target.embedding.dtype:
             raise ValueError(f"the drafter is {self.context_gain.dtype} but the target is {target.embedding.dtype}")
 
+    def prepare(self, target: Target) -> Self:
+        """On a GPU, outside the exact mode, adds an 8-bit copy of its weights and the head."""
+        return self.with_eight_bit(target) if backend.on_gpu() and self.context_gain.dtype == jnp.bfloat16 else self
+
+    def with_eight_bit(self, target: Target, least_size: int = _EIGHT_BIT_LEAST_SIZE) -> Self:
+        """Small batches then draft from an 8-bit copy of each matrix of at least `least_size` weights."""
+        weights = Weights(self.decoder, self.fc, self.context_kv, Projection(self._head(target)))
+        return self.replace(eight_bit=quantized(weights, least_size))
+
     def empty_cache(self, pages: int, page_size: int) -> KVCache:
         return self.decoder.empty_cache(pages, page_size)
 
     def observe(self, cache: KVCache, committed: Committed) -> KVCache:
         """Every layer's context keys and values come from one projection of the taps."""
-        decoder, config = self.decoder, self.decoder.config
-        batch, rows, _ = committed.taps.shape
-        context = decoder.project(decoder.project(committed.taps, self.fc), self.context_kv, gain=self.context_gain)
+        decoder, config, (batch, rows, _) = self.decoder, self.decoder.config, committed.taps.shape
+        weights = self._light(batch * rows) or self
+        nothing = jnp.zeros((batch, rows, config.hidden_size), committed.taps.dtype)
+        _, features, gain = decoder.add(nothing, committed.taps, weights.fc, self.context_gain)
+        context = decoder.project(features, weights.context_kv, gain=gain)
         context = context.reshape(batch, rows, len(decoder.layers), config.kv_heads, 2, config.head_dim)
         cos, sin = config.rope(committed.table.next_positions(rows))
         rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
@@ -82,9 +108,13 @@ class DFlash(Drafter):
 
     def block_logits(
         self, cache: KVCache, target: Target, history: History
-    ) -> Float32[Array, "batch drafts draft_vocab"]:
-        """Scores for each position after the anchor."""
-        config, decoder, slot = self.config, self.decoder, jnp.arange(self.config.block_size)
+    ) -> Float32[Array, "batch slots draft_vocab"]:
+        """Scores at each slot of the block. Unless the drafter is shifted, those of slot 0 mean nothing."""
+        config = self.config
+        # A small tree cannot reach the late slots, so they are not run.
+        slot = jnp.arange(min(config.block_size, (history.nodes or config.block_size + 1) - config.shifted))
+        light = self._light(len(history.tokens) * len(slot))
+        decoder, head = (light.decoder, light.head.weight) if light else (self.decoder, self._head(target))
         # As in z-lab's loop, the last block shrinks to the budget, which changes what its slots see.
         counts = jnp.where(history.budgets > 0, jnp.minimum(history.budgets + (not config.shifted), len(slot)), 0)
         options: dict[str, Any] = {"counts": counts, "implementation": decoder.config.implementation}
@@ -97,20 +127,27 @@ class DFlash(Drafter):
         mask = embedding[config.mask_token_id] if self.mask_embedding is None else self.mask_embedding
         block = jnp.where(slot[:, None] == 0, embedding.at[history.anchor].get(mode="clip")[:, None], mask)
         outputs, _ = decoder(block * config.embedding_scale, history.table.next_positions(len(slot)), attend)
-        logits = decoder.logits(outputs[-1], self._head(target, history)[0]) * config.logit_scale
-        if config.logit_cap:
-            logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
-        return logits if config.shifted else logits[:, 1:]
+        shortlist = self._shortlist(history)
+        logits = decoder.logits(outputs[-1], shortlist.head if shortlist else head) * config.logit_scale
+        return config.logit_cap * jnp.tanh(logits / config.logit_cap) if config.logit_cap else logits
 
     def propose(self, cache: KVCache, target: Target, history: History) -> Tree:
-        drafts, ids = best_token(self.block_logits(cache, target, history)), self._head(target, history)[1]
+        logits, shortlist = self.block_logits(cache, target, history), self._shortlist(history)
+        ids, skip = shortlist.ids if shortlist else self.head_token_ids, int(not self.config.shifted)
+        if history.nodes is not None:
+            implementation = self.decoder.config.implementation
+            return grow_tree(logits, ids, history, history.nodes, skip=skip, implementation=implementation)
+        drafts = best_token(logits[:, skip:])
         return Tree.chain(history.anchor, drafts if ids is None else ids[drafts])
 
-    def _head(self, target: Target, history: History) -> tuple[Array, Array | None]:
-        """The head to draft with, and its rows' token ids if they are not all in order."""
-        if self.head is not None:
-            return self.head, self.head_token_ids
-        return (target.head, None) if history.shortlist is None else (history.shortlist.head, history.shortlist.ids)
+    def _head(self, target: Target) -> Weight:
+        return target.head if self.head is None else self.head
+
+    def _shortlist(self, history: History) -> Shortlist | None:
+        return history.shortlist if self.head is None else None
+
+    def _light(self, rows: int) -> Weights | None:
+        return self.eight_bit if rows <= _EIGHT_BIT_MOST_ROWS else None
 
 
 def context_projection(decoder: Decoder) -> Projection:

@@ -14,6 +14,7 @@ from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding.state import check_negative
 from dflash_jax.drafters import Drafter, NGram, load_drafter
+from dflash_jax.engine.costs import Costs
 from dflash_jax.engine.grammar import Grammars
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.programs import Programs
@@ -22,12 +23,11 @@ from dflash_jax.engine.runner import Runner
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
 from dflash_jax.engine.transcript import Transcript
-from dflash_jax.models import Target, load_target
+from dflash_jax.models import Target, load_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
 from pallas_kernels import Implementation
-from pallas_kernels.backend import on_gpu
 
 type Prompt = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -45,8 +45,9 @@ class Engine:
         tokenizer: A transformers tokenizer, or another engine's. Without one,
             prompts are ids and completions have no text.
         generation_config: The model's `generation_config.json`: its stop tokens and default settings.
-        tree: Nodes to verify in a round, the anchor included. None takes all that the drafter proposes, and so
-            does "auto", except that it keeps n-gram drafts short on a CPU.
+        tree: Nodes to verify in a round, the anchor included. "auto" chooses round by round, down to plain decoding.
+            None takes the drafter's own proposal: for DFlash, its whole block as a chain.
+        quantize: "int8" rounds the target's weights to 8 bits. This is lossy: it changes the text.
         accept_rule: Decides which draft nodes stand. Only the default is sure to keep the target's text.
         implementation: The sampler's, "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
         max_batch: The most requests that run together.
@@ -64,6 +65,7 @@ class Engine:
         tokenizer: Any = None,
         generation_config: Mapping[str, Any] | None = None,
         tree: int | Literal["auto"] | None = "auto",
+        quantize: Literal["int8"] | None = None,
         accept_rule: AcceptRule = accept_equal,
         implementation: Implementation = None,
         max_batch: int | None = None,
@@ -77,10 +79,13 @@ class Engine:
             raise ValueError(f"a drafter object must subclass dflash_jax.Drafter, and {type(drafter)} does not")
         if not callable(accept_rule):
             raise ValueError(f"accept_rule must be a function, not {accept_rule!r}")
+        _check_quantize(quantize)
         drafter.check(target)
+        target = quantize_target(target) if quantize else target
         for tap in drafter.taps:
             checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
         self.target, self.drafter = target, drafter
+        programs = Programs(target, drafter.prepare(target), accept_rule)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
         self.limits = Limits.choose(
@@ -96,9 +101,16 @@ class Engine:
         eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
         self._eos = [checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos]
         self._real_tokens = self.tokenizer.size if self.tokenizer else None
-        programs = Programs(target, drafter, _auto_nodes(drafter) if tree == "auto" else tree, accept_rule)
+        # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
+        tree = None if tree == "auto" and accept_rule is not accept_equal else tree
         self._runner = Runner(
-            programs, self.limits, eos_token_ids=self._eos, real_tokens=self._real_tokens, implementation=implementation
+            programs,
+            self.limits,
+            Costs.of(target, drafter),
+            tree,
+            eos_token_ids=self._eos,
+            real_tokens=self._real_tokens,
+            implementation=implementation,
         )
 
     @classmethod
@@ -123,6 +135,7 @@ class Engine:
         if drafter == "mtp":
             raise ValueError("drafter='mtp' needs a multi-token prediction head, which no supported target has")
         inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
+        _check_quantize(options.get("quantize"))
         checkpoint = Checkpoint.of(model)
         target = load_target(checkpoint, dtype=dtype, implementation=implementation)
         if drafter in ("auto", "ngram"):
@@ -277,6 +290,6 @@ class Engine:
         return [request.completion() for request in requests]
 
 
-def _auto_nodes(drafter: Drafter) -> int | None:
-    """A CPU pays for every node, and late n-gram guesses rarely repay it."""
-    return min(drafter.nodes, 4) if isinstance(drafter, NGram) and not on_gpu() else None
+def _check_quantize(quantize: Any) -> None:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")

@@ -2,26 +2,44 @@
 
 import collections
 import itertools
+import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax import Array
 
-from dflash_jax.decoding import Caches, DecodeState
+from dflash_jax.decoding import Caches, DecodeState, propose
+from dflash_jax.drafters import Drafter
+from dflash_jax.engine.costs import Costs
 from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.pacer import MOST_NODES, Pacer, node_counts
 from dflash_jax.engine.programs import Programs, Stage, read_report
 from dflash_jax.engine.request import Request
-from dflash_jax.sampling import SamplingParams
+from dflash_jax.models import Target
+from dflash_jax.sampling import SamplingParams, Status
+from dflash_jax.tree import Tree
 from pallas_kernels.backend import on_gpu
+
+_LONGEST_BURST = 3
+# The host makes a mask for each node, while the device waits.
+_GRAMMAR_NODES = 16
 
 
 class Runner:
     """`sampler_options` go to `SamplerState.create`."""
 
-    def __init__(self, programs: Programs, limits: Limits, **sampler_options: Any) -> None:
+    def __init__(
+        self,
+        programs: Programs,
+        limits: Limits,
+        costs: Costs,
+        tree: int | Literal["auto"] | None,
+        **sampler_options: Any,
+    ) -> None:
+        self._costs, self._tree = costs, tree
         self.programs, self.limits, self._sampler_options = programs, limits, sampler_options
         self.lock = threading.RLock()
         self._models = programs.target, programs.drafter
@@ -31,10 +49,11 @@ class Runner:
         # A CPU does the work on the host's own cores, so a round past the end would be pure loss.
         self._dispatch_ahead = 2 if on_gpu() else 1
         caches = jax.eval_shape(lambda: Caches.empty(*self._models, 1, limits.page_size))
-        programs.draft_shape(self._state([], 1, caches))
+        # This also raises for a drafter or node count that cannot work, without compiling.
+        self._offered = jax.eval_shape(self._largest_draft, *self._models, self._state([], 1, caches)).tokens.shape[1]
 
     def serve(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Finishes the requests, yielding those that each dispatch changed. The caller holds `lock` meanwhile."""
+        """Finishes the requests, yielding those that each dispatch may have changed. The caller holds `lock` meanwhile."""
         batches = self._divide(requests)
         # One size for the whole call: a short batch is cheaper than another compilation.
         size = self.limits.batch_bucket(max(map(len, batches), default=1))
@@ -45,7 +64,28 @@ class Runner:
     def warmup(self, like: Request, batch: int, prompt_length: int) -> None:
         state = self._state([like], self.limits.batch_bucket(batch), self._pools())
         chunks = {self.limits.chunk_bucket(len(state.table.lengths), n) for n in range(1, prompt_length + 1)}
-        self.programs.compile(state, chunks, grammar=like.params.has_grammar)
+        prefills = [Stage("prefill", chunk) for chunk in chunks]
+        self.programs.compile(state, prefills + self._round_stages(state, like.params.has_grammar))
+
+    def _largest_draft(self, target: Target, drafter: Drafter, state: DecodeState) -> Tree:
+        if self._tree != "auto":
+            return propose(target, drafter, state, self._tree)
+        offer = drafter.propose(state.caches.drafter, target, state.history(MOST_NODES))
+        return propose(target, drafter, state, min(offer.tokens.shape[-1], MOST_NODES))
+
+    def _round_stages(self, state: DecodeState, grammar: bool) -> list[Stage]:
+        sequences, auto = len(state.table.lengths), self._tree == "auto"
+        offered = min(self._offered, _GRAMMAR_NODES) if grammar else self._offered
+        counts: Sequence[Any] = node_counts(self._costs, sequences, offered) if auto else [self._tree]
+        if grammar:
+            return [Stage("propose", counts[-1]), Stage("verify", counts[-1])]
+
+        def burst(nodes: int) -> int:
+            """Rounds in one dispatch: a small model would otherwise wait for the host."""
+            rounds = self._costs.device.dispatch_seconds / self._costs.round_seconds(sequences, nodes, 0)
+            return min(max(math.ceil(rounds), 1), _LONGEST_BURST)
+
+        return [Stage("rounds", nodes, burst(nodes or offered)) for nodes in counts]
 
     def _divide(self, requests: Sequence[Request]) -> list[list[Request]]:
         """In order, into batches that fit `max_batch` and the pool."""
@@ -65,24 +105,30 @@ class Runner:
         self._owner = turn = object()
         state, grammar = self._state(batch, size, self._pools()), any(request.grammar for request in batch)
         chunk = self.limits.chunk_bucket(len(state.table.lengths), max(request.length for request in batch))
-        if seconds := self.programs.compile(state, [chunk], grammar):
+        prefill, rounds = Stage("prefill", chunk), self._round_stages(state, grammar)
+        if seconds := self.programs.compile(state, [prefill, *rounds]):
             for request in call:
                 request.compile_seconds += seconds * request.running
 
+        pacer = Pacer(self._costs, len(state.table.lengths), batch, rounds)
         # A grammar's masks need the last round's tokens.
-        schedule, ahead = self._dispatch(batch, state, chunk, grammar), 1 if grammar else self._dispatch_ahead
-        in_flight: collections.deque[Array] = collections.deque()
-        while self._owner is turn and any(request.running for request in batch):
+        schedule, ahead = self._dispatch(batch, state, prefill, rounds, pacer), 1 if grammar else self._dispatch_ahead
+        in_flight: collections.deque[tuple[Stage, Array]] = collections.deque()
+        while self._owner is turn and (running := [request for request in batch if request.running]):
             in_flight.extend(itertools.islice(schedule, ahead - len(in_flight)))
-            changed = []
-            for row, tokens, logprobs, status in read_report(in_flight.popleft()):
-                if batch[row].running:  # The device knows nothing of stop strings.
-                    batch[row].record(tokens, logprobs, status)
-                    changed.append(batch[row])
-            yield changed
+            stage, report = in_flight.popleft()
+            for results in read_report(report):
+                pacer.record(stage, [len(each.tokens) for each in results[: len(batch)]])
+                for request, each in zip(batch, results, strict=False):
+                    # The device knows nothing of stop strings.
+                    if request.running and (each.tokens or each.status != Status.RUNNING):
+                        request.record(*each)
+            yield running
 
-    def _dispatch(self, batch: list[Request], state: DecodeState, chunk: int, grammar: bool) -> Iterator[Array]:
-        """Each turn dispatches one step, and yields its report without waiting for it."""
+    def _dispatch(
+        self, batch: list[Request], state: DecodeState, prefill: Stage, rounds: list[Stage], pacer: Pacer
+    ) -> Iterator[tuple[Stage, Array]]:
+        """Each turn dispatches one stage, and yields its report without waiting for it."""
 
         def advance(stage: Stage, *inputs: Any) -> list[Any]:
             nonlocal state
@@ -93,19 +139,23 @@ class Runner:
 
         size, words = state.sampler.settings.allowed.shape
         # Every round emits a token, so no more than this can be needed.
-        rounds = max(request.budget - (not request.output) for request in batch)
+        left = max(request.budget - (not request.output) for request in batch)
         root = np.zeros((size, 1), int)
         first_mask = _masks(batch, root, root, words)[:, 0]
-        for _ in range(-(-max(request.length for request in batch) // chunk)):
-            yield advance(Stage("prefill", chunk), first_mask)[0]
-        if not grammar:
-            yield from (advance(Stage("rounds"))[0] for _ in range(0, rounds, self.programs.burst))
+        for _ in range(0, max(request.length for request in batch), prefill.rows or 1):
+            yield prefill, advance(prefill, first_mask)[0]
+        if not any(request.grammar for request in batch):
+            while left > 0:
+                stage = pacer.choose()
+                left -= stage.rounds
+                yield stage, advance(stage)[0]
             return
-        tree = self.programs.run(Stage("propose"), state)
-        for _ in range(rounds):
+        first, verify = rounds
+        tree = self.programs.run(first, state)
+        for _ in range(left):
             tokens, parents = jax.device_get((tree.tokens, tree.parents))
-            report, tree = advance(Stage("verify"), tree, _masks(batch, tokens, parents, words))
-            yield report
+            report, tree = advance(verify, tree, _masks(batch, tokens, parents, words))
+            yield verify, report
 
     def _pools(self) -> Caches:
         """The pools from the last batch, or new ones if an interrupt fell between donating and getting them back."""

@@ -8,8 +8,9 @@ from jax import Array
 from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import KVCache, PageTable
-from dflash_jax.models.decoder import Decoder
-from dflash_jax.models.target import Pending
+from dflash_jax.models.decoder import Decoder, quantized
+from dflash_jax.models.target import Pending, Target
+from pallas_kernels import Int8, Weight
 
 
 class Llama(struct.PyTreeNode):
@@ -17,10 +18,10 @@ class Llama(struct.PyTreeNode):
 
     embedding: Float[Array, "vocab hidden"]
     decoder: Decoder
-    untied_head: Float[Array, "vocab hidden"] | None = None
+    untied_head: Weight | None = None
 
     @property
-    def head(self) -> Float[Array, "vocab hidden"]:
+    def head(self) -> Weight:
         return self.embedding if self.untied_head is None else self.untied_head
 
     @property
@@ -56,9 +57,7 @@ class Llama(struct.PyTreeNode):
         tapped = jnp.concatenate([outputs[layer] for layer in taps], axis=-1) if taps else embedded[..., :0]
         return Pending(outputs[-1], tapped, tuple(jnp.stack(rows) for rows in zip(*new_rows, strict=True)))
 
-    def logits(
-        self, hidden: Float[Array, "*rows hidden"], head: Float[Array, "vocab hidden"] | None = None
-    ) -> Float32[Array, "*rows vocab"]:
+    def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         return self.decoder.logits(hidden, self.head if head is None else head)
 
     def commit(
@@ -74,3 +73,10 @@ class Llama(struct.PyTreeNode):
             for rows in pending.rows
         )
         return cache.write(table, keys, values, counts)
+
+
+def quantize_target(target: Target) -> Llama:
+    """With 8-bit weights in its layers and head. This is lossy: it changes the text."""
+    if not isinstance(target, Llama):
+        raise ValueError(f"only Llama, Qwen2 and Qwen3 targets can be quantized, not {type(target).__name__}")
+    return target.replace(decoder=quantized(target.decoder), untied_head=Int8.of(target.head))

@@ -7,6 +7,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import PageTable
+from pallas_kernels import Weight
 
 
 class Pending(struct.PyTreeNode):
@@ -24,7 +25,7 @@ class Target(Protocol):
     def embedding(self) -> Float[Array, "vocab hidden"]: ...
 
     @property
-    def head(self) -> Float[Array, "vocab hidden"]: ...
+    def head(self) -> Weight: ...
 
     @property
     def layer_count(self) -> int: ...
@@ -49,9 +50,7 @@ class Target(Protocol):
         Tap i is the residual stream that leaves layer i, with no norm applied even after the last layer.
         """
 
-    def logits(
-        self, hidden: Float[Array, "*rows hidden"], head: Float[Array, "vocab hidden"] | None = None
-    ) -> Float32[Array, "*rows vocab"]:
+    def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         """`head` is some rows of the model's own, to compute only their logits."""
 
     def commit(

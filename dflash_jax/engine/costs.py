@@ -1,0 +1,88 @@
+"""A model of what a round costs. It reads no clock, so the choices made from it repeat."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dflash_jax.decoding import Caches
+from dflash_jax.drafters import Drafter
+from dflash_jax.models import Target
+from pallas_kernels import Int8
+from pallas_kernels.backend import on_gpu
+
+
+class Device(NamedTuple):
+    bytes_per_second: float
+    flops: dict[str, float]
+    layer_seconds: float  # Launches and their ramps.
+    row_seconds: float  # For each row of each layer, besides its products.
+    dispatch_seconds: float  # What a dispatch must outlast for the device not to wait on the host.
+
+
+# Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
+GPU = Device(3.0e12, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 40e-9, 2e-3)
+CPU = Device(30e9, {"bfloat16": 110e9, "float32": 110e9}, 60e-6, 1e-6, 0)
+
+# A block drafter runs no more rows than this, however large its tree.
+_DRAFTER_ROWS = 16
+# Attention reads the KV once for about this many nodes, and again, mostly from cache, for each as many more.
+_NODES_PER_SWEEP = 16
+
+
+class _Model(NamedTuple):
+    weights: float
+    weight_bytes: float
+    layers: float
+    kv_bytes: float  # For each token of context.
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    device: Device
+    dtype: str
+    target: _Model
+    drafter: _Model
+
+    @classmethod
+    def of(cls, target: Target, drafter: Drafter) -> Self:
+        pools = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, 1))
+        (_, target_kv), (_, drafter_kv) = _count(pools.target), _count(pools.drafter)
+        head = getattr(target, "head", target.embedding)
+        # An embedding is only looked up. The head is read whole, and by a drafter too if that has weights.
+        verifying = _count(target) - _count(target.embedding) * (head is not target.embedding)
+        drafting = _count(drafter) + _count(head) * _count(drafter).any()
+        return cls(
+            GPU if on_gpu() else CPU,
+            "bfloat16" if target.embedding.dtype == jnp.bfloat16 else "float32",
+            _Model(verifying[0], verifying[1], target.layer_count, target_kv),
+            _Model(drafting[0], drafting[1], target.layer_count * drafter_kv / max(target_kv, 1), drafter_kv),
+        )
+
+    def round_seconds(self, sequences: int, nodes: int, context: int) -> float:
+        """`context` is the sum of the sequences' lengths."""
+        drafting = self._pass_seconds(self.drafter, sequences, min(nodes, _DRAFTER_ROWS), context)
+        return self._pass_seconds(self.target, sequences, nodes, context) + drafting * (nodes > 1)
+
+    def _pass_seconds(self, model: _Model, sequences: int, nodes: int, context: int) -> float:
+        device, rows = self.device, sequences * nodes
+        reading = model.weight_bytes / device.bytes_per_second
+        multiplying = 2 * model.weights * rows / device.flops[self.dtype]
+        products = (reading**1.5 + multiplying**1.5) ** (1 / 1.5)  # They overlap, but not wholly.
+        sweeps = (1 + math.ceil(nodes / _NODES_PER_SWEEP)) / 2
+        attention = context * model.kv_bytes * sweeps / device.bytes_per_second
+        return products + attention + model.layers * (device.layer_seconds + rows * device.row_seconds)
+
+
+def _count(tree: Any) -> np.ndarray:
+    """The numbers in a model or pool, leaving out token ids and the like, and their bytes."""
+    total = np.zeros(2)
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Int8)):
+        if isinstance(leaf, Int8):
+            total += 2 * math.prod(leaf.shape), math.prod(leaf.shape)  # Widening one takes as long as multiplying it.
+        elif hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating):
+            total += leaf.size, leaf.size * leaf.dtype.itemsize
+    return total

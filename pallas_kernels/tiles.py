@@ -1,0 +1,68 @@
+"""How the linear kernels divide a product among programs, and when they leave it to XLA. Tuned on an H100."""
+
+import math
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import backend
+from pallas_kernels.backend import Implementation
+from pallas_kernels.weights import Int8, Weight
+
+# "gated" and "rotated" programs take two blocks of outputs each. "split" ones take a part of the columns.
+type Kind = Literal["plain", "gated", "rotated", "split"]
+
+_TINY = 2**21
+
+
+class Tiles(NamedTuple):
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    rows: int = backend.MIN_BLOCK
+    splits: int = 1
+
+
+def launch_bound(rows: int, weight: Weight) -> bool:
+    """Whether a product is so short that it is better slowed by a fused norm than preceded by another launch."""
+    return math.prod(weight.shape) < _TINY and rows <= 64
+
+
+def choose_tiles(inputs: Array, weight: Weight, kind: Kind, implementation: Implementation) -> Tiles | None:
+    """None leaves the product to XLA, or a rotation to its own launch."""
+    rows, fan_in, quantized = len(inputs), weight.shape[1], isinstance(weight, Int8)
+    if not backend.uses_triton(implementation):
+        return None
+    if inputs.dtype == jnp.float32 or backend.small_shared_memory():
+        tiles = Tiles(outputs=32, inputs=32, warps=4, stages=2, splits=2 if kind == "split" else 1)
+        most_rows = 16 if quantized or not backend.small_shared_memory() else 0
+    elif launch_bound(rows, weight):  # Request as much of a row at once as fits.
+        tiles = Tiles(16, 64, 1, 10) if fan_in <= 1024 else Tiles(16, 256, 1, 7 if kind == "plain" else 4)
+        most_rows = rows
+    else:
+        tiles, most_rows = _streaming(rows, weight.shape[0], kind, quantized)
+    if rows > most_rows and implementation is None:
+        return None
+    return tiles._replace(inputs=tiles.inputs // (1 + quantized))
+
+
+def _streaming(rows: int, fan_out: int, kind: Kind, quantized: bool) -> tuple[Tiles, int]:
+    """Tiles for a product that mostly waits for its weights, and the most rows at which they beat XLA."""
+    if kind == "rotated":  # Whole heads make few programs, which keep up only if they have little else to do.
+        return Tiles(64, 128, 4, 4), 0 if quantized else 16
+    block, most_rows = backend.block_size(rows, 128), 64
+    if kind == "gated":
+        tiles = Tiles(32, 128, 2, 3 + quantized) if block <= 32 else Tiles(64, 64, 4, 4)
+    elif fan_out >= 256 * backend.MULTIPROCESSORS:
+        tiles = Tiles(128, 64, 4, 4) if block > 32 else Tiles(64, 128, 4, 4) if quantized else Tiles(128, 128, 4, 3)
+    else:
+        tiles, most_rows = Tiles(64, 128, 4, 5 if block <= 32 or kind == "plain" and block == 64 else 4), 128
+        if kind == "split":
+            # Widening keeps a program busy, so two share a multiprocessor.
+            room = backend.MULTIPROCESSORS * (2 if quantized and block <= 64 else 1)
+            tiles = tiles._replace(splits=min(max(room // (pl.cdiv(fan_out, 64) * pl.cdiv(rows, block)), 1), 8))
+    # XLA would first write out a widened copy of an 8-bit weight.
+    return tiles._replace(rows=block), 256 if quantized else most_rows
