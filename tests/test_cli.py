@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import os
@@ -17,14 +18,19 @@ MESSAGES = [{"role": "user", "content": "b"}]
 
 
 @pytest.fixture
-def generate(chat_model, capsys, monkeypatch):
+def command(chat_model, capsys, monkeypatch):
     monkeypatch.setattr(cli, "enable_compilation_cache", lambda: None)
 
-    def run(*arguments):
-        code = cli.main(["generate", "--model", str(chat_model), "--max-new-tokens", "9", *map(str, arguments)])
+    def run(name, *arguments):
+        code = cli.main([name, "--model", str(chat_model), "--max-new-tokens", "9", *map(str, arguments)])
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def generate(command):
+    return functools.partial(command, "generate")
 
 
 def test_the_command_prints_text_and_speed_and_keeps_its_programs(chat_model, tmp_path):
@@ -97,6 +103,44 @@ def test_a_schema_file_as_people_save_it(tmp_path, encoding):
 
 def test_a_lossy_rule_says_so(generate):
     assert generate("a", "--accept-rule", "coin", "--threshold-acc", 0.5)[2].endswith(", lossy\n")
+
+
+def test_8_bit_weights_say_that_they_are_lossy(command):
+    assert command("generate", "a", "--quantize", "int8", "--tree", "none")[2].endswith(", lossy\n")
+    assert "lossy (int8" in command("bench", "a", "--quantize", "int8", "--tree", "none")[1]
+
+
+def test_bench_prints_json_for_the_first_prompts_of_a_file(command, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text(f"a\nb\n{'c' * 200}\n")
+    flags = "--limit 2 --batch 2 --json --ignore-eos --temperature 1 --seed 5 --dtype float32 --tree none"
+    code, out, _ = command("bench", "--prompts", path, *flags.split())
+    report = json.loads(out)
+    assert (code, report["prompts"], report["batch"], report["seed"], report["lossy"]) == (0, 2, 2, 5, [])
+    found = [(each["name"], each["tokens"], each["same_as_plain"]) for each in report["decoders"]]
+    assert found == [("plain", 18, 2), ("n-gram", 18, 2)]
+
+
+def test_bench_prints_a_table_that_names_a_lossy_rule(command):
+    code, out, _ = command("bench", "a", "--accept-rule", "coin", "--threshold-acc", 0.5, "--tree", "none")
+    assert code == 0
+    assert re.match(r"1 prompt, batch 1, .*greedy, lossy \(the coin rule's thresholds\)\n\n +plain +n-gram\n", out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "either a non-empty prompt or --prompts"),
+        (["a", "--batch", 0], "--batch"),
+        (["a", "--limit", 0], "--limit"),
+        (["a", "--logprobs"], "--logprobs"),
+        (["a", "--max-new-tokens", 1], "at least 2"),
+        (["--prompts", "missing.jsonl"], "missing.jsonl"),
+    ],
+)
+def test_bench_errors_are_one_line(command, arguments, message):
+    code, out, err = command("bench", *arguments)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err
 
 
 @pytest.mark.parametrize(

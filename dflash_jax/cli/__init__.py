@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
 import tyro
 
+from dflash_jax.cli.bench import Bench
 from dflash_jax.cli.generate import Generate
 
 
@@ -20,8 +21,9 @@ def enable_compilation_cache() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    commands: dict[str, Callable[..., Generate | Bench]] = {"generate": Generate, "bench": Bench}
     command = tyro.extras.subcommand_cli_from_dict(
-        {"generate": Generate}, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
+        commands, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
     )
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
     enable_compilation_cache()

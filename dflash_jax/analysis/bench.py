@@ -1,0 +1,103 @@
+"""Times an engine's drafter beside plain and n-gram decoding, on the same prompts and seeds."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dflash_jax.analysis.bench_report import BenchReport, Call, Measurement
+from dflash_jax.analysis.workload import Batch, Workload
+from dflash_jax.drafters import Drafter, NGram
+from dflash_jax.engine import Engine
+from dflash_jax.engine.engine import Prompt
+from dflash_jax.engine.text import Conversation
+from dflash_jax.sampling import SamplingParams
+from pallas_kernels import Implementation, Int8
+
+_NAMES = {Drafter: "plain", NGram: "n-gram"}
+_REHEARSAL_TOKENS = 32
+
+
+def bench(
+    engine: Engine,
+    prompts: Sequence[Prompt | Conversation],
+    params: SamplingParams | None = None,
+    *,
+    batch: int = 1,
+    negative_prompt: Prompt | Conversation | None = None,
+    implementation: Implementation = None,
+    **options: Any,
+) -> BenchReport:
+    """Runs the prompts with plain decoding, with n-gram drafts and with `engine`. Print the result for a table.
+
+    Args:
+        engine: Runs as it is. The other two decoders borrow its target's weights.
+        prompts: Raw texts, id lists or conversations. Each is checked before any runs.
+        params: None takes the model's own. Prompt i takes the seed plus i.
+        batch: How many prompts run together, in their order.
+        negative_prompt: For guidance: what every prompt is steered away from.
+        implementation: The other two decoders' sampler. Give it if `engine` was given one.
+        **options: For the chat template, such as `enable_thinking=False`.
+    """
+    workload = Workload.create(engine, prompts, params, batch, negative_prompt, options)
+
+    def decoder(drafter: Drafter) -> Engine:
+        if type(drafter) is type(engine.drafter):
+            return engine
+        return Engine(
+            engine.target,
+            drafter,
+            tokenizer=engine.tokenizer,
+            generation_config=engine.generation_config,
+            implementation=implementation,
+            **workload.sizes(engine.limits),
+        )
+
+    decoders: list[Measurement] = []
+    plain: list[Call] = []
+    for kind, drafter in {type(each): each for each in (Drafter(), NGram(), engine.drafter)}.items():
+        name = _NAMES.get(kind, kind.__name__)
+        # Nothing keeps a borrowing engine, so its KV pool is freed before the next is made.
+        warmup_seconds, calls = _run(name, decoder(drafter), workload)
+        plain = plain or calls
+        decoders.append(Measurement.of(name, calls, warmup_seconds, plain))
+
+    quantized = isinstance(getattr(engine.target, "head", None), Int8)
+    return BenchReport(
+        prompts=len(prompts),
+        batch=len(workload.batches[0].prompts),
+        device=next(iter(engine.target.embedding.devices())).device_kind,
+        dtype=engine.target.embedding.dtype.name,
+        seed=None if workload.params.greedy else workload.params.seed,
+        lossy=["int8 weights in every decoder"] if quantized else [],
+        decoders=decoders,
+    )
+
+
+def _run(name: str, engine: Engine, workload: Workload) -> tuple[float, list[Call]]:
+    """The seconds spent compiling beforehand, and the timed calls."""
+    warmup_seconds = sum(_warm_up(engine, batch) for batch in workload.one_of_each_shape(engine.limits))
+    calls: list[Call] = []
+    for batch in workload.batches:
+        calls.append(_call(engine, batch))
+        for number, done in enumerate(calls[-1].completions, start=batch.start + 1):
+            if done.error:
+                raise RuntimeError(f"prompt number {number} failed in {name} decoding: {done.error}")
+    return warmup_seconds, calls
+
+
+def _warm_up(engine: Engine, batch: Batch) -> float:
+    """Compiles, and then rehearses, because a program's first run also pays to set it up on the device."""
+    started = time.perf_counter()
+    engine.warmup(len(batch.prompts), batch.longest, batch.params[0])
+    seconds = time.perf_counter() - started
+    most = min(batch.params[0].max_new_tokens, _REHEARSAL_TOKENS)
+    fewest = min(batch.params[0].min_new_tokens, most)
+    brief = [dataclasses.replace(each, min_new_tokens=fewest, max_new_tokens=most) for each in batch.params]
+    return seconds + _call(engine, dataclasses.replace(batch, params=brief)).compile_seconds
+
+
+def _call(engine: Engine, batch: Batch) -> Call:
+    started = time.perf_counter()
+    completions = engine.generate(batch.prompts, batch.params, negative_prompts=[batch.negative] * len(batch.prompts))
+    return Call(completions, time.perf_counter() - started)

@@ -1,0 +1,107 @@
+"""The batches that every decoder in a comparison runs, checked and seeded once, and the room that they need."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, Self
+
+from dflash_jax import checks
+from dflash_jax.decoding.state import pages_needed
+from dflash_jax.engine import Engine
+from dflash_jax.engine.engine import Prompt
+from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.text import Conversation
+from dflash_jax.sampling import SamplingParams
+
+
+def consecutive_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
+    """With one seed, repeated prompts would give copies rather than samples."""
+    seeds = [None if params.seed is None else (params.seed + index) % 2**64 for index in range(count)]
+    return [dataclasses.replace(params, seed=seed) for seed in seeds]
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    start: int  # Its first prompt's index among all.
+    prompts: list[Sequence[int]]
+    params: list[SamplingParams]
+    negative: Sequence[int] | None
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each sequence. Under guidance a request is two."""
+        negatives = [] if self.negative is None else [self.negative] * len(self.prompts)
+        return [len(ids) for ids in self.prompts + negatives]
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    def kv_tokens(self, page_size: int) -> int:
+        return page_size * sum(pages_needed(each, self.params[0].max_new_tokens, page_size) for each in self.lengths)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    params: SamplingParams
+    batches: list[Batch]
+
+    @classmethod
+    def create(
+        cls,
+        engine: Engine,
+        prompts: Sequence[Prompt | Conversation],
+        params: SamplingParams | None,
+        size: int,
+        negative_prompt: Prompt | Conversation | None,
+        options: Mapping[str, Any],
+    ) -> Self:
+        """Raises for anything that `engine` could not run in batches of `size`."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized) or not len(prompts):
+            raise ValueError(f"prompts must be a list with at least one prompt, not {str(prompts)[:60]!r}")
+        params = SamplingParams.from_generation_config(engine.generation_config) if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"params must be one SamplingParams, not a {type(params).__name__}")
+        if params.max_new_tokens < 2:
+            raise ValueError("max_new_tokens must be at least 2: prefill gives the first token, and rounds the rest")
+        if checks.integer("batch", size, 1) > engine.limits.max_batch:
+            raise ValueError(f"batch={size} exceeds the engine's max_batch={engine.limits.max_batch}")
+
+        def encode(place: str, prompt: Prompt | Conversation) -> Sequence[int]:
+            with checks.about(place):
+                return engine.encode(prompt, **options)
+
+        encoded = [encode(f"prompts[{index}]: ", prompt) for index, prompt in enumerate(prompts)]
+        negative = None if negative_prompt is None else encode("negative prompt: ", negative_prompt)
+        # The engine checks every request, and then stops before its first dispatch.
+        engine.generate(encoded, params, negative_prompts=[negative] * len(encoded), cancelled=lambda: True)
+
+        each = consecutive_seeds(params.seeded(), len(encoded))
+        starts = range(0, len(encoded), size)
+        workload = cls(each[0], [Batch(at, encoded[at : at + size], each[at : at + size], negative) for at in starts])
+        # The engine would split a batch that its pool cannot hold, and the figures would be a smaller batch's.
+        page_size = engine.limits.page_size
+        if (needed := workload.kv_tokens(page_size)) > (capacity := engine.limits.pages * page_size):
+            raise ValueError(f"batch={size} needs kv_tokens={needed} for these prompts, not {capacity}")
+        return workload
+
+    def kv_tokens(self, page_size: int) -> int:
+        return max(batch.kv_tokens(page_size) for batch in self.batches)
+
+    def sizes(self, limits: Limits) -> dict[str, Any]:
+        """Options for an engine that batches and prefills as one with `limits` does, in the smallest pool."""
+        longest = max(batch.longest for batch in self.batches)
+        context = max(longest + self.params.max_new_tokens, limits.chunk_bucket(1, longest))
+        # Whole pages, so that other prompts can find these programs in the compilation cache.
+        context = min(context + -context % limits.page_size, limits.max_context)
+        return {
+            "max_batch": limits.max_batch,
+            "max_context": context,
+            "prefill_chunk": limits.prefill_chunk,
+            "kv_tokens": max(self.kv_tokens(limits.page_size), context),
+            "page_size": limits.page_size,
+        }
+
+    def one_of_each_shape(self, limits: Limits) -> list[Batch]:
+        """Batches that between them use every program that the workload does."""
+        by_shape = {(len(batch.prompts), limits.chunk_bucket(1, batch.longest)): batch for batch in self.batches}
+        return list(by_shape.values())

@@ -1,0 +1,56 @@
+"""The flags that choose a model and a drafter, and size their engine."""
+
+import dataclasses
+from typing import Any, Literal
+
+from dflash_jax.sampling import CoinRule, accept_equal
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineFlags:
+    """The model, its drafter and their limits."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id or folder."""
+    drafter: str = "auto"
+    """A DFlash hub id or folder, "ngram" or "none". "auto" is n-gram."""
+    tree: int | Literal["auto", "none"] | None = "auto"
+    """Nodes to verify in a round. "auto" chooses round by round, and "none" takes the drafter's own chain."""
+    accept_rule: Literal["equal", "coin"] = "equal"
+    """The default keeps a seed's text, and the coin rule only its distribution."""
+    threshold_single: float = 1.0
+    """The coin rule accepts any draft this likely. Lossy below 1."""
+    threshold_acc: float = 1.0
+    """The coin rule divides a draft's probability by this. Lossy below 1."""
+    dtype: Literal["bfloat16", "float32"] | None = None
+    """Default: bfloat16 on a GPU, float32 on a CPU."""
+    quantize: Literal["int8"] | None = None
+    """Keep the target's weights in 8 bits. Lossy: it changes the text."""
+    implementation: Literal["triton", "xla"] | None = None
+    """Default: the Triton kernels on a GPU, XLA on a CPU."""
+    max_context: int | None = None
+    """The most tokens in a prompt and its output together."""
+    prefill_chunk: int | None = None
+    """Prompt tokens in one pass."""
+    kv_tokens: int | None = None
+    """The KV pool's capacity."""
+
+    @property
+    def coin_rule(self) -> CoinRule:
+        return CoinRule(self.threshold_single, self.threshold_acc)
+
+    @property
+    def lossy(self) -> bool:
+        return self.coin_rule.lossy or self.quantize is not None
+
+    def options(self) -> dict[str, Any]:
+        """For `Engine.from_pretrained`."""
+        if self.coin_rule.lossy and self.accept_rule != "coin":
+            raise ValueError("--threshold-single and --threshold-acc need --accept-rule coin")
+        optional = "dtype", "quantize", "implementation", "max_context", "prefill_chunk", "kv_tokens"
+        return {
+            "drafter": None if self.drafter.lower() == "none" else self.drafter,
+            "tree": None if self.tree == "none" else self.tree,
+            "accept_rule": self.coin_rule if self.accept_rule == "coin" else accept_equal,
+            **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},
+        }
