@@ -36,7 +36,8 @@ def round_seconds(engine, batch, context, options):
 
 
 def make_engine(models, case):
-    return forced_engine(*models, tree=case.nodes, quantize=case.quantize, kv_tokens=48 * 1024)
+    form = {"bfloat16": {}, "packed": {"pack": True}, "int8": {"quantize": "int8"}}[case.weights]
+    return forced_engine(*models, tree=case.nodes, **form, kv_tokens=48 * 1024)
 
 
 def time_case(engine, case):

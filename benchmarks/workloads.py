@@ -60,12 +60,11 @@ class Round(NamedTuple):
     batch: int = 1
     nodes: int = NODES
     context: int = 1024
-    quantize: str | None = None
+    weights: str = "bfloat16"
 
     @property
     def label(self):
-        weights = f" {self.quantize}" if self.quantize else ""
-        return f"round, {self.model}{weights}, {self.batch} x {self.nodes} nodes, context {self.context} (ms)"
+        return f"round, {self.model} {self.weights}, {self.batch} x {self.nodes} nodes, context {self.context} (ms)"
 
 
 PEER_ROUNDS = [
@@ -76,7 +75,12 @@ PEER_ROUNDS = [
     Round("8B"),
     Round("SmolLM2", context=256),
 ]
-ROUNDS = [Round(nodes=32), Round(nodes=64), Round(quantize="int8"), Round(nodes=32, quantize="int8"), *PEER_ROUNDS]
+ROUNDS = [
+    *(Round(nodes=nodes, weights=weights) for weights in ("packed", "int8") for nodes in (16, 32)),
+    Round(nodes=32),
+    Round(nodes=64),
+    *PEER_ROUNDS,
+]
 CPU_PROMPTS, CPU_TOKENS = 16, 128
 
 VOCAB = QWEN3_4B["vocab_size"]

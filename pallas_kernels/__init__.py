@@ -1,18 +1,21 @@
 """Array operations for speculative decoding, each with a Pallas Triton kernel and an XLA reference."""
 
 from pallas_kernels.backend import Implementation
+from pallas_kernels.int8 import Int8
 from pallas_kernels.linear import linear, linear_parts
 from pallas_kernels.merge import merge_attention
 from pallas_kernels.norm import add_and_norm, rms_norm
+from pallas_kernels.packed import Packed
 from pallas_kernels.paged_attention import paged_attention
 from pallas_kernels.qkv import project_qkv
 from pallas_kernels.rotary import rotate_qkv
 from pallas_kernels.sampling import draw_tokens, kept_scores
-from pallas_kernels.weights import Int8, Weight
+from pallas_kernels.weights import Weight
 
 __all__ = [
     "Implementation",
     "Int8",
+    "Packed",
     "Weight",
     "add_and_norm",
     "draw_tokens",

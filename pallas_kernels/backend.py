@@ -75,10 +75,10 @@ def block_size(size: int, limit: int) -> int:
     return min(max(pl.next_power_of_2(size), MIN_BLOCK), limit)
 
 
-def block(index: int | Array, size: int, total: int) -> tuple[Any, Array]:
-    """The slice for block `index` of an axis, and which of its elements exist."""
+def block(index: int | Array, size: int, total: int, together: int = 1) -> tuple[Any, Array]:
+    """The slice for block `index` of an axis, and which of its elements exist if blocks are taken `together`."""
     start = index * size
-    return pl.ds(start, size), start + jnp.arange(size) < total if total % size else jnp.ones(size, bool)
+    return pl.ds(start, size), start + jnp.arange(size) < total if total % (size * together) else jnp.ones(size, bool)
 
 
 def load(ref: Ref, mask: Array | None = None, other: float = 0) -> Array:
@@ -108,16 +108,14 @@ def log(x: Array) -> Array:
 
 
 def _approximate(instruction: str, x: Array) -> Array:
-    return assembly(f"{instruction}.approx.ftz.f32 $0, $1;", x, x.dtype)
+    return assembly(f"{instruction}.approx.ftz.f32 $0, $1;", [x], x.dtype)
 
 
-def assembly(code: str, x: Array, dtype: Any) -> Array:
-    """Applies PTX from register $1 to $0. Each holds one float32, or two elements of 16 bits."""
-    pack, like = 4 // x.dtype.itemsize, [jax.ShapeDtypeStruct(x.shape, dtype)]
-    constraints = "=f,f" if pack == 1 else "=r,r"
-    return triton.elementwise_inline_asm(code, args=[x], constraints=constraints, pack=pack, result_shape_dtypes=like)[
-        0
-    ]
+def assembly(code: str, inputs: list[Array], dtype: Any) -> Array:
+    """Applies PTX from registers $1, $2 and so on to $0. Each holds one float32, or two elements of 16 bits."""
+    pack, like = 4 // inputs[0].dtype.itemsize, [jax.ShapeDtypeStruct(inputs[0].shape, dtype)]
+    kinds = "=" + ",".join(("f" if pack == 1 else "r") * (1 + len(inputs)))
+    return triton.elementwise_inline_asm(code, args=inputs, constraints=kinds, pack=pack, result_shape_dtypes=like)[0]
 
 
 def barrier() -> None:

@@ -12,8 +12,11 @@ from jaxtyping import Float
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.product import Product
-from pallas_kernels.tiles import Tiles, choose_tiles, launch_bound
+from pallas_kernels.tiles import Tiles, choose_tiles
 from pallas_kernels.weights import Weight
+
+# Here XLA would divide the columns itself, and spend a launch on adding up the parts.
+_XLA_SPLIT_ROWS = range(257, 1025)
 
 
 def linear(
@@ -43,8 +46,7 @@ def linear(
     residual = None if residual is None else residual.reshape(-1, size)
     if (tiles := choose_tiles(x.inputs, weight, "gated" if gated else "plain", implementation)) is None:
         return _reference(x, residual, eps, gated, dtype).reshape(shape)
-    x = x if launch_bound(len(x.inputs), weight) else x.normed(eps)
-    return _triton(x, residual, eps, gated, dtype, tiles).reshape(shape)
+    return _triton(x.for_kernel(eps), residual, eps, gated, dtype, tiles).reshape(shape)
 
 
 def linear_parts(
@@ -56,10 +58,14 @@ def linear_parts(
 ) -> Float[Array, "parts *rows fan_out"]:
     """Arrays whose sum is `inputs @ weight.T + bias`. Dividing the columns lets a narrow product fill the chip."""
     x = Product.of(inputs, weight, None, bias)
-    if (tiles := choose_tiles(x.inputs, weight, "split", implementation)) is None:
-        parts = _reference(x, None, 0.0, False, inputs.dtype)
-    else:
+    (rows, fan_in), plain = x.inputs.shape, isinstance(weight, Array) and bias is None
+    if (tiles := choose_tiles(x.inputs, weight, "split", implementation)) is not None:
         parts = _triton(x, None, 0.0, False, jnp.float32, tiles)
+    elif plain and backend.on_gpu() and rows in _XLA_SPLIT_ROWS and fan_in % 2 == 0:
+        halves = (each.reshape(len(each), 2, -1) for each in (x.inputs, x.weight))
+        parts = jnp.einsum("rsi,osi->sro", *halves, precision=backend.precision(inputs.dtype))
+    else:
+        parts = _reference(x, None, 0.0, False, inputs.dtype)
     return parts.reshape(-1, *inputs.shape[:-1], weight.shape[0])
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import backend
+from pallas_kernels.int8 import Int8, widen
 from pallas_kernels.norm import rms_norm
-from pallas_kernels.tiles import Tiles
-from pallas_kernels.weights import Int8, Weight, widen
+from pallas_kernels.packed import Packed
+from pallas_kernels.tiles import Tiles, launch_bound
+from pallas_kernels.weights import Weight
 
 _CPU_FEW_ROWS = 32
 
@@ -32,18 +35,25 @@ class Product(NamedTuple):
         for name, array, shape in zip(x._fields[1:], x[1:], ((fan_out, fan_in), (fan_in,), (fan_out,)), strict=True):
             if array is not None and array.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-        if not isinstance(weight, Int8) and inputs.dtype != weight.dtype:
-            raise ValueError(f"inputs are {inputs.dtype} but the weight is {weight.dtype}")
+        dtype = inputs.dtype if isinstance(weight, Int8) else "bfloat16" if isinstance(weight, Packed) else weight.dtype
+        if inputs.dtype != dtype:
+            raise ValueError(f"inputs are {inputs.dtype} but the weight is {dtype}")
         return x._replace(inputs=inputs.reshape(math.prod(inputs.shape[:-1]), fan_in))
 
     def normed(self, eps: float) -> Self:
         """The same product, with its norm already applied."""
         return self if self.gain is None else self._replace(inputs=rms_norm(self.inputs, self.gain, eps), gain=None)
 
+    def for_kernel(self, eps: float) -> Self:
+        """Leaves the norm to the kernel only where that is faster."""
+        fused = launch_bound(len(self.inputs), self.weight) and not isinstance(self.weight, Packed)
+        return self if fused else self.normed(eps)
+
     def whole(self, eps: float, dtype: DTypeLike) -> Array:
         """By XLA, in float32 but perhaps rounded to `dtype` on the way."""
         inputs, quantized = self.normed(eps).inputs, isinstance(self.weight, Int8)
         weight = self.weight.integers(inputs.dtype) if quantized else self.weight
+        weight = weight.unpack() if isinstance(weight, Packed) else weight
         multiply = functools.partial(
             jnp.einsum, precision=backend.precision(inputs.dtype), preferred_element_type=dtype
         )
@@ -59,48 +69,68 @@ class Product(NamedTuple):
         self, row_block: Array, firsts: list[Array], has_output: Array, eps: float, tiles: Tiles, split: Any = 0
     ) -> list[Array]:
         """In a kernel: a float32 [rows, outputs] block from each of the weight's rows `firsts`, over one split."""
-        (rows, fan_in), dtype, quantized = self.inputs.shape, self.inputs.dtype, isinstance(self.weight, Int8)
-        words = self.weight.words if quantized else self.weight
+        (rows, fan_in), weight = self.inputs.shape, self.weight
         row, has_row = backend.block(row_block, tiles.rows, rows)
-        outputs, width = [pl.ds(first, tiles.outputs) for first in firsts], words.shape[1]
+        outputs = [pl.ds(first, tiles.outputs) for first in firsts]
 
-        def accumulate(index: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            parts, gram = sums
-            span, has_input = backend.block(index, tiles.inputs, width)
-            loaded = [backend.load(words.at[each, span], has_output[:, None] & has_input[None, :]) for each in outputs]
-            planes = zip(*(widen(each, dtype) for each in loaded), strict=True) if quantized else [loaded]
-            for plane, weights in enumerate(planes):
-                columns = pl.ds(span.start + plane * width, tiles.inputs)
-                inputs = backend.load(self.inputs.at[row, columns], has_row[:, None] & has_input[None, :])
-                gain = None
+        def accumulate(turn: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            (parts, gram), step = sums, turn * tiles.splits + split
+            busy, step = (step < steps, jnp.minimum(step, steps - 1)) if steps % tiles.splits else (True, step)
+            for columns, has_input, weights in self._tiles(outputs, has_output, step, tiles.inputs):
+                inputs = backend.load(self.inputs.at[row, columns], has_row[:, None] & has_input[None, :] & busy)
                 if self.gain is not None:
                     # The norm never touches the inputs, so they go straight from memory to the tensor cores:
                     # the gain scales the weights, and the sums of squares are the diagonal of a product.
                     gram += backend.dot(inputs, inputs, transpose_b=True)
-                    gain = backend.load(self.gain.at[columns], has_input).astype(dtype)[None, :]
-                parts = [
-                    part + backend.dot(weight if gain is None else weight * gain, inputs, transpose_b=True)
-                    for part, weight in zip(parts, weights, strict=True)
-                ]
+                    gain = backend.load(self.gain.at[columns], has_input).astype(inputs.dtype)
+                    weights = [each * gain[None, :] for each in weights]
+                parts = [p + backend.dot(w, inputs, transpose_b=True) for p, w in zip(parts, weights, strict=True)]
             return parts, gram
 
-        def by_output(ref: Any) -> list[Array]:
-            return [backend.load(ref.at[each], has_output).astype(jnp.float32)[None, :] for each in outputs]
+        def finisher(output: Any) -> Callable[[Array], Array]:
+            """Loads what follows the loop now, so that the loop hides the wait."""
+            bias = None if self.bias is None else backend.load(self.bias.at[output], has_output).astype(jnp.float32)
+            scales = backend.load(weight.scales.at[output], has_output) if isinstance(weight, Int8) else None
+            scales, listed = (weight.scales(output), weight.listed(output)) if packed else (scales, None)
 
-        # Loaded first, so that the loop hides their latency.
-        scales = by_output(self.weight.scales) if quantized else None
-        biases = None if self.bias is None else by_output(self.bias)
-        turns = pl.cdiv(width, tiles.inputs)
-        bounds = (0, turns) if tiles.splits == 1 else (lax.div(s * turns, tiles.splits) for s in (split, split + 1))
+            def finish(part: Array) -> Array:
+                part = part if scales is None else part * scales[:, None]
+                if listed is not None:
+                    part += self._exceptions(row, has_row, listed, tiles.outputs, split == 0)
+                return part.T if bias is None else part.T + bias[None, :] * (split == 0)
+
+            return finish
+
+        packed = isinstance(weight, Packed)
+        finishers = [finisher(output) for output in outputs]
+        steps = pl.cdiv(fan_in, tiles.inputs * (4 if packed else 2 if isinstance(weight, Int8) else 1))
+        # Every split takes as many turns, some of them idle: with bounds that vary, ptxas serialises the products.
+        turns = pl.cdiv(steps, tiles.splits)
         parts = [jnp.zeros((tiles.outputs, tiles.rows), jnp.float32) for _ in outputs]
-        parts, gram = lax.fori_loop(*bounds, accumulate, (parts, jnp.zeros((tiles.rows, tiles.rows), jnp.float32)))
-        parts = [part.T for part in parts]
+        parts, gram = lax.fori_loop(0, turns, accumulate, (parts, jnp.zeros((tiles.rows, tiles.rows), jnp.float32)))
         if self.gain is not None:
             index = jnp.arange(tiles.rows)
-            squares = jnp.where(index[:, None] == index[None, :], gram, 0.0).sum(axis=1)
-            parts = [part * lax.rsqrt(squares / fan_in + eps)[:, None] for part in parts]
-        if scales is not None:
-            parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
-        if biases is not None:
-            parts = [part + bias * (split == 0) for part, bias in zip(parts, biases, strict=True)]
-        return parts
+            squares = jnp.where(index[:, None] == index[None, :], gram, 0.0).sum(axis=0)
+            parts = [part * lax.rsqrt(squares / fan_in + eps)[None, :] for part in parts]
+        return [finish(part) for finish, part in zip(finishers, parts, strict=True)]
+
+    def _tiles(self, outputs: list[Any], has_output: Array, step: Array, size: int) -> list[tuple[Any, Array, Any]]:
+        """One step's groups of columns: each one's slice, which of them exist, and its weights for each output."""
+        weight = self.weight
+        if isinstance(weight, Packed):
+            groups = zip(*(weight.tiles(each, step) for each in outputs), strict=True)
+            return [(*backend.block(4 * step + at, size, weight.shape[1], 4), each) for at, each in enumerate(groups)]
+        words = weight.words if isinstance(weight, Int8) else weight
+        span, present = backend.block(step, size, words.shape[1])
+        loaded = [backend.load(words.at[each, span], has_output[:, None] & present[None, :]) for each in outputs]
+        if not isinstance(weight, Int8):
+            return [(span, present, loaded)]
+        halves = zip(*(widen(each, self.inputs.dtype) for each in loaded), strict=True)
+        return [(pl.ds(span.start + at * words.shape[1], size), present, each) for at, each in enumerate(halves)]
+
+    def _exceptions(self, row: Any, has_row: Array, listed: tuple[Array, ...], size: int, wanted: Any) -> Array:
+        """The product with a sparse matrix, as a dense one over just the columns that it uses."""
+        (outputs, columns, values), rows = listed, row.start + jnp.arange(row.size)
+        inputs = backend.load(self.inputs.at[rows[:, None], columns[None, :]], has_row[:, None] & wanted)
+        weights = jnp.where((outputs[None, :] == jnp.arange(size)[:, None]) & wanted, values[None, :], 0.0)
+        return backend.dot(weights.astype(inputs.dtype), inputs, transpose_b=True)

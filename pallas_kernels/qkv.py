@@ -13,7 +13,7 @@ from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.linear import linear
 from pallas_kernels.product import Product
 from pallas_kernels.rotary import Rotation, rotate_qkv, split_heads
-from pallas_kernels.tiles import Tiles, choose_tiles, launch_bound
+from pallas_kernels.tiles import Tiles, choose_tiles
 from pallas_kernels.weights import Weight
 
 
@@ -41,8 +41,7 @@ def project_qkv(
         qkv = linear(inputs, weight, gain=gain, eps=eps, bias=bias, implementation=implementation)
         qkv = qkv.reshape(*rows, kv_heads, members, dim)
         return rotate_qkv(qkv, cos, sin, gains=head_gains, eps=eps, implementation=implementation)
-    x = x if launch_bound(len(x.inputs), weight) else x.normed(eps)
-    rotation = Rotation.of(cos, sin, head_gains, rows, dim)
+    x, rotation = x.for_kernel(eps), Rotation.of(cos, sin, head_gains, rows, dim)
     return split_heads(_triton(x, rotation, kv_heads, eps, _fit_head(tiles, dim, head_gains is not None)), rows)
 
 

@@ -9,12 +9,16 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
-from pallas_kernels.weights import Int8, Weight
+from pallas_kernels.int8 import Int8
+from pallas_kernels.packed import LIST_ROWS, Packed
+from pallas_kernels.weights import Weight
 
 # "gated" and "rotated" programs take two blocks of outputs each. "split" ones take a part of the columns.
 type Kind = Literal["plain", "gated", "rotated", "split"]
 
 _TINY = 2**21
+# XLA first writes out a plain copy of an 8-bit or packed weight, so the kernel keeps more rows of those.
+_MOST_ROWS = 256
 
 
 class Tiles(NamedTuple):
@@ -36,6 +40,8 @@ def choose_tiles(inputs: Array, weight: Weight, kind: Kind, implementation: Impl
     rows, fan_in, quantized = len(inputs), weight.shape[1], isinstance(weight, Int8)
     if not backend.uses_triton(implementation):
         return None
+    if isinstance(weight, Packed):
+        return _packed(rows, weight, kind) if rows <= _MOST_ROWS or implementation else None
     if inputs.dtype == jnp.float32 or backend.small_shared_memory():
         tiles = Tiles(outputs=32, inputs=32, warps=4, stages=2, splits=2 if kind == "split" else 1)
         most_rows = 16 if quantized or not backend.small_shared_memory() else 0
@@ -59,10 +65,25 @@ def _streaming(rows: int, fan_out: int, kind: Kind, quantized: bool) -> tuple[Ti
     elif fan_out >= 256 * backend.MULTIPROCESSORS:
         tiles = Tiles(128, 64, 4, 4) if block > 32 else Tiles(64, 128, 4, 4) if quantized else Tiles(128, 128, 4, 3)
     else:
-        tiles, most_rows = Tiles(64, 128, 4, 5 if block <= 32 or kind == "plain" and block == 64 else 4), 128
+        tiles, most_rows = Tiles(64, 128, 4, 3 if quantized and block == 64 else 5 if block <= 64 else 4), 128
         if kind == "split":
-            # Widening keeps a program busy, so two share a multiprocessor.
-            room = backend.MULTIPROCESSORS * (2 if quantized and block <= 64 else 1)
-            tiles = tiles._replace(splits=min(max(room // (pl.cdiv(fan_out, 64) * pl.cdiv(rows, block)), 1), 8))
-    # XLA would first write out a widened copy of an 8-bit weight.
-    return tiles._replace(rows=block), 256 if quantized else most_rows
+            tiles = tiles._replace(splits=_splits(rows, block, fan_out, shared=quantized and block <= 64))
+    return tiles._replace(rows=block), _MOST_ROWS if quantized else most_rows
+
+
+def _packed(rows: int, weight: Packed, kind: Kind) -> Tiles | None:
+    fan_out, group, small = weight.shape[0], weight.words.shape[2], backend.small_shared_memory()
+    # A block of outputs must start where a list of exceptions does.
+    if kind == "rotated" or (kind == "gated" and fan_out % (4 * LIST_ROWS)):
+        return None
+    block = backend.block_size(rows, 16 if small else 64)
+    if kind == "gated":
+        return Tiles(32, group, 2, 3, block) if block <= 32 else Tiles(64, group, 4, 2, block)
+    splits = _splits(rows, block, fan_out, shared=block <= 32) if kind == "split" else 1
+    return Tiles(64, group, 4, 2 if small else 3, block, splits)
+
+
+def _splits(rows: int, block: int, fan_out: int, *, shared: bool) -> int:
+    """Enough to fill the chip. Programs that are busy unpacking do better if two share a multiprocessor."""
+    programs = pl.cdiv(fan_out, 64) * pl.cdiv(rows, block)
+    return min(max(backend.MULTIPROCESSORS * (1 + shared) // programs, 1), 8)

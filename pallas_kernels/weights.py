@@ -1,72 +1,29 @@
-"""Weight matrices: plain arrays, or 8-bit ones that a kernel widens as it multiplies."""
-
-from typing import NamedTuple, Self
+"""The forms that a weight matrix can take."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
-from jaxtyping import Float, Float32, Int16
+from jaxtyping import Float, Int32
 
-from pallas_kernels import backend
+from pallas_kernels.int8 import Int8
+from pallas_kernels.packed import Packed
 
-# bfloat16 holds 128 + the low 7 bits exactly, and the sign bit decides whether 128 or 256 comes off.
-_WIDEN = """{{
-.reg .b32 byte, value, offset, one;
-shr.u32 byte, $1, {shift};
-lop3.b32 value, byte, 0x007f007f, 0x43004300, 0xEA;
-lop3.b32 offset, byte, 0x00800080, 0xc300c300, 0xEA;
-mov.b32 one, 0x3f803f80;
-fma.rn.bf16x2 $0, value, one, offset;
-}}"""
+type Weight = Float[Array, "fan_out fan_in"] | Int8 | Packed
 
 
-class Int8(NamedTuple):
-    """Rows of integers from -127 to 127, each row with a scale.
-
-    A word's low byte is column j and its high byte column j + fan_in / 2. Triton moves 16-bit elements to the tensor
-    cores far faster than bytes.
-    """
-
-    words: Int16[Array, "fan_out half_fan_in"]
-    scales: Float32[Array, " fan_out"]
-
-    @classmethod
-    def of(cls, weight: "Weight") -> Self:
-        """Rounds each row to the nearest of 255 even steps."""
-        if isinstance(weight, Int8):
-            return cls(*weight)
-        if weight.ndim != 2 or weight.shape[1] % 2:
-            raise ValueError(f"an 8-bit weight needs two axes and an even number of columns, not {weight.shape}")
-        return cls(*_round(weight))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.words.shape[0], 2 * self.words.shape[1]
-
-    def integers(self, dtype: DTypeLike) -> Float[Array, "fan_out fan_in"]:
-        """The matrix before its scales."""
-        return jnp.concatenate(_bytes(self.words, dtype), axis=1)
+def quantize(weight: Weight) -> Int8:
+    """In 8 bits, which is lossy."""
+    return weight if isinstance(weight, Int8) else Int8.of(_unpacked(weight))
 
 
-type Weight = Float[Array, "fan_out fan_in"] | Int8
+def pack(weight: Weight) -> Weight:
+    """In about 12 bits with nothing lost, or as it is if too many of its weights would not fit."""
+    return weight if isinstance(weight, Int8 | Packed) else Packed.of(weight) or weight
 
 
-def widen(words: Int16[Array, "*shape"], dtype: DTypeLike) -> list[Float[Array, "*shape"]]:
-    """The low and the high bytes, inside a kernel."""
-    if dtype == jnp.bfloat16 and backend.on_gpu():
-        return [backend.assembly(_WIDEN.format(shift=shift), words, dtype) for shift in (0, 8)]
-    return _bytes(words, dtype)
+def take_rows(weight: Weight, rows: Int32[Array, " rows"]) -> Weight:
+    return jax.tree.map(lambda each: jnp.take(each, rows, axis=0, mode="clip"), _unpacked(weight))
 
 
-def _bytes(words: Array, dtype: DTypeLike) -> list[Array]:
-    return [(words << 8 >> 8).astype(dtype), (words >> 8).astype(dtype)]
-
-
-@jax.jit
-def _round(weight: Array) -> tuple[Array, Array]:
-    scales = jnp.abs(weight).max(axis=1).astype(jnp.float32) / 127
-    divisors = jnp.where(scales == 0, 1, scales)[:, None]
-    low, high = (jnp.round(half / divisors).astype(jnp.int16) for half in jnp.split(weight, 2, axis=1))
-    # A NaN or infinite weight stays visible through its scale.
-    return high << 8 | low & 255, scales
+def _unpacked[Other](weight: Packed | Other) -> Array | Other:
+    return weight.unpack() if isinstance(weight, Packed) else weight

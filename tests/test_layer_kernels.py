@@ -1,8 +1,9 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Int8, add_and_norm, linear, linear_parts, project_qkv, rotate_qkv
+from pallas_kernels import Int8, Packed, add_and_norm, linear, linear_parts, project_qkv, rotate_qkv
 from tests.doubles import relative_error
 
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}
@@ -25,12 +26,22 @@ def rounded(weight):
     return small, np.asarray(small.integers(jnp.float32), float) * np.asarray(small.scales)[:, None]
 
 
+def packed_with_outliers(weight):
+    """Exceptions large enough that a product without them is far off."""
+    rng = np.random.default_rng(2)
+    places = [rng.integers(size, size=len(weight) // 3) for size in weight.shape]
+    weight = weight.at[*places].multiply(300)
+    return Packed.of(weight), np.asarray(weight, float)
+
+
 def check_linear(implementation, dtype, rows, fan_out, fan_in, fused):
     gated = "gate" in fused
     shapes = (rows, fan_in), (fan_out, fan_in), (fan_in,), (fan_out,), (rows, fan_out // (1 + gated))
     arrays, (x, weight, gain, bias, residual) = normal(dtype, *shapes)
     if "int8" in fused:
         arrays[1], weight = rounded(arrays[1])
+    if "packed" in fused:
+        arrays[1], weight = packed_with_outliers(arrays[1])
     expected = (normalised(x, gain) if "gain" in fused else x) @ weight.T + bias * ("bias" in fused)
     if gated:
         gate, up = np.split(expected, 2, axis=1)
@@ -59,6 +70,9 @@ def test_linear_on_sizes_that_fill_no_block(implementation, dtype, rows, fused):
         (32, 2200, 1000, "int8 gain residual"),
         (17, 34000, 136, "gain"),
         (64, 34000, 136, "int8"),
+        (3, 70, 100, "packed gain bias residual"),
+        (19, 256, 1024, "packed gain gate"),
+        (70, 128, 600, "packed gate"),
     ],
 )
 def test_linear_with_each_tiling(rows, fan_out, fan_in, fused):
@@ -73,6 +87,32 @@ def test_int8_rounds_each_row_to_its_nearest_step():
     np.testing.assert_array_equal(values[3:], weight[3:])
     with pytest.raises(ValueError, match="even number of columns"):
         Int8.of(jnp.ones((2, 3)))
+
+
+def test_packing_keeps_every_bit():
+    rng = np.random.default_rng(0)
+    every_pattern = np.arange(2**16, dtype=np.uint16).reshape(256, 256)
+    wild = (rng.normal(size=(70, 300)) * np.logspace(-30, 30, 70)[:, None]).astype("bfloat16").view(np.uint16)
+    wild[::16, 3:40:9], wild[-2:], wild[-1, ::2] = rng.integers(2**10, size=(5, 5)), 0, 0x8000
+    wild[1::7, 299] += 9 << 7
+    for bits in (every_pattern, wild):
+        packed = Packed.of(jnp.asarray(bits.view("bfloat16")))
+        np.testing.assert_array_equal(np.asarray(packed.unpack()).view(np.uint16), bits)
+
+
+def test_a_packed_product_reads_the_exact_weights(implementation):
+    [weight], _ = normal("bfloat16", (70, 300))
+    packed, values = packed_with_outliers(weight.at[::9, ::50].multiply(1e-7).at[5].set(0))
+    parts = linear_parts(jnp.eye(300, dtype=jnp.bfloat16), packed, implementation=implementation)
+    np.testing.assert_array_equal(np.asarray(parts, float).sum(axis=0).T, values)
+
+
+def test_packing_saves_a_quarter_or_declines():
+    [weight], _ = normal("bfloat16", (256, 2560))
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(Packed.of(weight))) * 8 / weight.size < 12.1
+    assert Packed.of(weight.at[:, ::3].multiply(1e-9)) is None
+    with pytest.raises(ValueError, match="only a bfloat16 matrix"):
+        Packed.of(weight.astype(jnp.float32))
 
 
 def test_every_byte_widens_exactly(implementation):

@@ -26,6 +26,8 @@ class EngineFlags:
     """Default: bfloat16 on a GPU, float32 on a CPU."""
     quantize: Literal["int8"] | None = None
     """Keep the target's weights in 8 bits. Lossy: it changes the text."""
+    pack: bool = False
+    """Keep the target's bfloat16 weights in 12 bits, exactly. Faster for one prompt at a time, slower for batches."""
     implementation: Literal["triton", "xla"] | None = None
     """Default: the Triton kernels on a GPU, XLA on a CPU."""
     max_context: int | None = None
@@ -51,6 +53,7 @@ class EngineFlags:
         return {
             "drafter": None if self.drafter.lower() == "none" else self.drafter,
             "tree": None if self.tree == "none" else self.tree,
+            "pack": self.pack,
             "accept_rule": self.coin_rule if self.accept_rule == "coin" else accept_equal,
             **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},
         }

@@ -14,14 +14,15 @@ from dflash_jax.attention import KVCache
 from dflash_jax.drafters.base import Committed, Drafter, History
 from dflash_jax.drafters.trees import grow_tree
 from dflash_jax.models import Shortlist, Target
-from dflash_jax.models.decoder import Decoder, Projection, quantized
+from dflash_jax.models.decoder import Decoder, Projection, convert_weights
 from dflash_jax.tree import Tree
 from pallas_kernels import Weight, backend, rotate_qkv
 from pallas_kernels.sampling import best_token
+from pallas_kernels.weights import quantize
 
 # 8-bit weights are faster only while a product waits for them: when they are many and its rows are few.
 _EIGHT_BIT_LEAST_SIZE = 2**22
-_EIGHT_BIT_MOST_ROWS = 64
+_EIGHT_BIT_LAYER_ROWS, _EIGHT_BIT_HEAD_ROWS = 64, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,7 @@ class DFlash(Drafter):
     def with_eight_bit(self, target: Target, least_size: int = _EIGHT_BIT_LEAST_SIZE) -> Self:
         """Small batches then draft from an 8-bit copy of each matrix of at least `least_size` weights."""
         weights = Weights(self.decoder, self.fc, self.context_kv, Projection(self._head(target)))
-        return self.replace(eight_bit=quantized(weights, least_size))
+        return self.replace(eight_bit=convert_weights(weights, quantize, least_size))
 
     def empty_cache(self, pages: int, page_size: int) -> KVCache:
         return self.decoder.empty_cache(pages, page_size)
@@ -95,7 +96,7 @@ class DFlash(Drafter):
     def observe(self, cache: KVCache, committed: Committed) -> KVCache:
         """Every layer's context keys and values come from one projection of the taps."""
         decoder, config, (batch, rows, _) = self.decoder, self.decoder.config, committed.taps.shape
-        weights = self._light(batch * rows) or self
+        weights = self._layers(batch * rows)
         nothing = jnp.zeros((batch, rows, config.hidden_size), committed.taps.dtype)
         _, features, gain = decoder.add(nothing, committed.taps, weights.fc, self.context_gain)
         context = decoder.project(features, weights.context_kv, gain=gain)
@@ -113,8 +114,9 @@ class DFlash(Drafter):
         config = self.config
         # A small tree cannot reach the late slots, so they are not run.
         slot = jnp.arange(min(config.block_size, (history.nodes or config.block_size + 1) - config.shifted))
-        light = self._light(len(history.tokens) * len(slot))
-        decoder, head = (light.decoder, light.head.weight) if light else (self.decoder, self._head(target))
+        rows = len(history.tokens) * len(slot)
+        decoder = self._layers(rows).decoder
+        head = self.eight_bit.head.weight if self.eight_bit and rows <= _EIGHT_BIT_HEAD_ROWS else self._head(target)
         # As in z-lab's loop, the last block shrinks to the budget, which changes what its slots see.
         counts = jnp.where(history.budgets > 0, jnp.minimum(history.budgets + (not config.shifted), len(slot)), 0)
         options: dict[str, Any] = {"counts": counts, "implementation": decoder.config.implementation}
@@ -146,8 +148,8 @@ class DFlash(Drafter):
     def _shortlist(self, history: History) -> Shortlist | None:
         return history.shortlist if self.head is None else None
 
-    def _light(self, rows: int) -> Weights | None:
-        return self.eight_bit if rows <= _EIGHT_BIT_MOST_ROWS else None
+    def _layers(self, rows: int) -> Weights | Self:
+        return self.eight_bit if self.eight_bit and rows <= _EIGHT_BIT_LAYER_ROWS else self
 
 
 def context_projection(decoder: Decoder) -> Projection:

@@ -11,7 +11,7 @@ import numpy as np
 from dflash_jax.decoding import Caches
 from dflash_jax.drafters import Drafter
 from dflash_jax.models import Target
-from pallas_kernels import Int8
+from pallas_kernels import Int8, Packed
 from pallas_kernels.backend import on_gpu
 
 
@@ -80,9 +80,10 @@ class Costs:
 def _count(tree: Any) -> np.ndarray:
     """The numbers in a model or pool, leaving out token ids and the like, and their bytes."""
     total = np.zeros(2)
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Int8)):
-        if isinstance(leaf, Int8):
-            total += 2 * math.prod(leaf.shape), math.prod(leaf.shape)  # Widening one takes as long as multiplying it.
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Int8 | Packed)):
+        if isinstance(leaf, Int8 | Packed):
+            # Unpacking a weight slows its product about as much as a second weight would.
+            total += 2 * math.prod(leaf.shape), 2 * leaf.words.size
         elif hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating):
             total += leaf.size, leaf.size * leaf.dtype.itemsize
     return total

@@ -23,7 +23,7 @@ from dflash_jax.engine.runner import Runner
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
 from dflash_jax.engine.transcript import Transcript
-from dflash_jax.models import Target, load_target, quantize_target
+from dflash_jax.models import Target, load_target, pack_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
@@ -48,6 +48,8 @@ class Engine:
         tree: Nodes to verify in a round, the anchor included. "auto" chooses round by round, down to plain decoding.
             None takes the drafter's own proposal: for DFlash, its whole block as a chain.
         quantize: "int8" rounds the target's weights to 8 bits. This is lossy: it changes the text.
+        pack: Keeps the target's bfloat16 weights in 12 bits, exactly. One request then decodes faster, and prefill and
+            batches are slower.
         accept_rule: Decides which draft nodes stand. Only the default is sure to keep the target's text.
         implementation: The sampler's, "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
         max_batch: The most requests that run together.
@@ -66,6 +68,7 @@ class Engine:
         generation_config: Mapping[str, Any] | None = None,
         tree: int | Literal["auto"] | None = "auto",
         quantize: Literal["int8"] | None = None,
+        pack: bool = False,
         accept_rule: AcceptRule = accept_equal,
         implementation: Implementation = None,
         max_batch: int | None = None,
@@ -79,9 +82,9 @@ class Engine:
             raise ValueError(f"a drafter object must subclass dflash_jax.Drafter, and {type(drafter)} does not")
         if not callable(accept_rule):
             raise ValueError(f"accept_rule must be a function, not {accept_rule!r}")
-        _check_quantize(quantize)
+        _check_form(quantize, pack)
         drafter.check(target)
-        target = quantize_target(target) if quantize else target
+        target = quantize_target(target) if quantize else pack_target(target) if pack else target
         for tap in drafter.taps:
             checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
         self.target, self.drafter = target, drafter
@@ -135,7 +138,7 @@ class Engine:
         if drafter == "mtp":
             raise ValueError("drafter='mtp' needs a multi-token prediction head, which no supported target has")
         inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
-        _check_quantize(options.get("quantize"))
+        _check_form(options.get("quantize"), options.get("pack", False))
         checkpoint = Checkpoint.of(model)
         target = load_target(checkpoint, dtype=dtype, implementation=implementation)
         if drafter in ("auto", "ngram"):
@@ -290,6 +293,8 @@ class Engine:
         return [request.completion() for request in requests]
 
 
-def _check_quantize(quantize: Any) -> None:
+def _check_form(quantize: Any, pack: Any) -> None:
     if quantize not in (None, "int8"):
         raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
+    if checks.flag("pack", pack) and quantize:
+        raise ValueError("pack keeps the weights exact and quantize rounds them, so choose one")

@@ -53,7 +53,7 @@ class Runner:
         self._offered = jax.eval_shape(self._largest_draft, *self._models, self._state([], 1, caches)).tokens.shape[1]
 
     def serve(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Finishes the requests, yielding those that each dispatch may have changed. The caller holds `lock` meanwhile."""
+        """Finishes the requests, yielding those that took part in each dispatch. The caller holds `lock` meanwhile."""
         batches = self._divide(requests)
         # One size for the whole call: a short batch is cheaper than another compilation.
         size = self.limits.batch_bucket(max(map(len, batches), default=1))

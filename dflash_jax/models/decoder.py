@@ -13,7 +13,7 @@ from jaxtyping import Float, Float32, Int32
 
 from dflash_jax.attention import KVCache
 from dflash_jax.models.rope import Rope
-from pallas_kernels import Implementation, Int8, Weight, add_and_norm, linear, linear_parts, project_qkv
+from pallas_kernels import Implementation, Weight, add_and_norm, linear, linear_parts, project_qkv
 from pallas_kernels.tiles import launch_bound
 
 # (layer, queries, keys, values) -> output. The caller decides what the rows see: pages, a mask, a window.
@@ -38,15 +38,15 @@ class Projection(struct.PyTreeNode):
     bias: Float[Array, " fan_out"] | None = None
 
 
-def quantized[Module](module: Module, least_size: int = 0) -> Module:
-    """`module` with 8-bit weights in each `Projection` of at least that size."""
+def convert_weights[Module](module: Module, convert: Callable[[Weight], Weight], least_size: int = 0) -> Module:
+    """`module`, with the weight of each `Projection` of at least that size in another form."""
 
-    def convert(node: Any) -> Any:
+    def visit(node: Any) -> Any:
         if isinstance(node, Projection) and math.prod(node.weight.shape) >= least_size:
-            return node.replace(weight=Int8.of(node.weight))
+            return node.replace(weight=convert(node.weight))
         return node
 
-    return jax.tree.map(convert, module, is_leaf=lambda node: isinstance(node, Projection))
+    return jax.tree.map(visit, module, is_leaf=lambda node: isinstance(node, Projection))
 
 
 class Layer(struct.PyTreeNode):

@@ -1,5 +1,6 @@
 """The Llama family (Llama, Qwen2, Qwen3) as a target."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,9 +9,12 @@ from jax import Array
 from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import KVCache, PageTable
-from dflash_jax.models.decoder import Decoder, quantized
+from dflash_jax.models.decoder import Decoder, Projection, convert_weights
 from dflash_jax.models.target import Pending, Target
-from pallas_kernels import Int8, Weight
+from pallas_kernels import Weight, weights
+
+# A smaller matrix takes no time to read, and packing it would cost a launch.
+_LEAST_PACKED = 2**21
 
 
 class Llama(struct.PyTreeNode):
@@ -77,6 +81,16 @@ class Llama(struct.PyTreeNode):
 
 def quantize_target(target: Target) -> Llama:
     """With 8-bit weights in its layers and head. This is lossy: it changes the text."""
+    return _converted(target, weights.quantize)
+
+
+def pack_target(target: Target) -> Llama:
+    """With the bfloat16 weights of its large matrices in about 12 bits each. Nothing is lost."""
+    return _converted(target, weights.pack, _LEAST_PACKED)
+
+
+def _converted(target: Target, convert: Callable[[Weight], Weight], least_size: int = 0) -> Llama:
     if not isinstance(target, Llama):
-        raise ValueError(f"only Llama, Qwen2 and Qwen3 targets can be quantized, not {type(target).__name__}")
-    return target.replace(decoder=quantized(target.decoder), untied_head=Int8.of(target.head))
+        raise ValueError(f"only a Llama, Qwen2 or Qwen3 target can be quantized or packed, not {type(target).__name__}")
+    decoder, head = convert_weights((target.decoder, Projection(target.head)), convert, least_size)
+    return target.replace(decoder=decoder, untied_head=None if head.weight is target.embedding else head.weight)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int32
 
 from dflash_jax.models.target import Target
 from dflash_jax.sampling.masks import in_ranges
-from pallas_kernels import Weight
+from pallas_kernels.weights import Weight, take_rows
 
 # Each width is a program to compile, so widths are sixteenths of the vocabulary, and must skip this many weights.
 _STEPS = 16
@@ -38,7 +38,7 @@ class Shortlist(struct.PyTreeNode):
         if 2 * width > vocab_size or (vocab_size - width) * hidden_size < _LEAST_SAVING:
             return None
         ids, places = jax.device_put((np.resize(ids, width), (listed.cumsum() - listed).astype(np.int32)))
-        return cls(jax.tree.map(lambda rows: jnp.take(rows, ids, axis=0, mode="clip"), target.head), ids, places)
+        return cls(take_rows(target.head, ids), ids, places)
 
     def spread(self, logits: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         """Logits by token id. Those of unlisted tokens mean nothing, and the sampler masks them."""
