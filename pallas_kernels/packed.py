@@ -5,7 +5,6 @@ exceptions: they are stored as 0, and listed apart.
 """
 
 import dataclasses
-import functools
 from typing import Any, Self
 
 import jax
@@ -57,7 +56,7 @@ class Packed:
         """None if there are too many exceptions to gain anything. This waits for the device, so it cannot be jitted."""
         if weight.ndim != 2 or weight.dtype != jnp.bfloat16:
             raise ValueError(f"only a bfloat16 matrix can be packed, not {weight.dtype} of shape {weight.shape}")
-        words, bases, exceptions, longest = _pack(weight, GROUP)
+        words, bases, exceptions, longest = _pack(weight)
         if longest > _LONGEST_LIST:
             return None
         length = backend.block_size(int(longest), _LONGEST_LIST)
@@ -66,8 +65,8 @@ class Packed:
     @jax.jit
     def unpack(self) -> BFloat16[Array, "fan_out fan_in"]:
         """The matrix, bit for bit."""
-        _, rows, group = self.words.shape
-        words = self.words.reshape(-1, 3, rows, group).transpose(1, 2, 0, 3)
+        rows = len(self.bases)
+        words = self.words.reshape(-1, 3, rows, GROUP).transpose(1, 2, 0, 3)
         codes = jnp.stack(_codes(*words), axis=2).reshape(rows, -1)
         places, values = self.exceptions.reshape(2, rows // LIST_ROWS, -1)
         row = jnp.where(places < 0, rows, jnp.arange(0, rows, LIST_ROWS)[:, None] + places % LIST_ROWS)
@@ -105,10 +104,10 @@ def _raise(codes: Array, exponent: Array | int) -> Array:
     return jnp.where(codes & _MAGNITUDE == 0, codes, codes + (exponent << 7))
 
 
-@functools.partial(jax.jit, static_argnames="group")
-def _pack(weight: Array, group: int) -> tuple[Array, Array, Array, Array]:
+@jax.jit
+def _pack(weight: Array) -> tuple[Array, Array, Array, Array]:
     rows, columns = weight.shape
-    padded = jnp.pad(weight, ((0, -rows % _ROW_MULTIPLE), (0, -columns % (4 * group))))
+    padded = jnp.pad(weight, ((0, -rows % _ROW_MULTIPLE), (0, -columns % (4 * GROUP))))
 
     def one_list(weights: Array) -> tuple[Array, ...]:
         # The window follows the mean, so that one huge weight is an exception rather than all the small ones.
@@ -118,7 +117,7 @@ def _pack(weight: Array, group: int) -> tuple[Array, Array, Array, Array]:
         bits = lax.bitcast_convert_type(weights, jnp.uint16).astype(jnp.int32)
         zero, magnitudes = bits & ~_SIGN == 0, (bits & ~_SIGN) - (bases[:, None] << 7)
         fits = (magnitudes >= 1 << 7) & (magnitudes <= _MAGNITUDE)
-        codes = jnp.where(fits, bits & _SIGN | magnitudes, bits * zero).reshape(LIST_ROWS, -1, 4, group)
+        codes = jnp.where(fits, bits & _SIGN | magnitudes, bits * zero).reshape(LIST_ROWS, -1, 4, GROUP)
         *own, fourth = jnp.unstack(codes, axis=2)
         shares = (fourth & 0x00F) << 11, (fourth & 0x0F0) << 7, (fourth & 0x700) << 3 | (fourth & _SIGN) >> 1
         words = jnp.stack([code | share for code, share in zip(own, shares, strict=True)], axis=2)
@@ -133,4 +132,4 @@ def _pack(weight: Array, group: int) -> tuple[Array, Array, Array, Array]:
     # In batches, so that the temporaries of a large head stay small.
     batch = max(size for size in range(1, pl.cdiv(2**25, lists[0].size) + 1) if len(lists) % size == 0)
     words, bases, exceptions, counts = lax.map(one_list, lists, batch_size=batch)
-    return words.reshape(len(padded), -1, group).swapaxes(0, 1), bases.ravel(), exceptions.swapaxes(0, 1), counts.max()
+    return words.reshape(len(padded), -1, GROUP).swapaxes(0, 1), bases.ravel(), exceptions.swapaxes(0, 1), counts.max()

@@ -10,13 +10,15 @@ from jax.experimental import pallas as pl
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
 from pallas_kernels.int8 import Int8
-from pallas_kernels.packed import LIST_ROWS, Packed
+from pallas_kernels.packed import GROUP, LIST_ROWS, Packed
 from pallas_kernels.weights import Weight
 
 # "gated" and "rotated" programs take two blocks of outputs each. "split" ones take a part of the columns.
 type Kind = Literal["plain", "gated", "rotated", "split"]
 
 _TINY = 2**21
+# A head: many programs for each multiprocessor.
+_WIDE = 256 * backend.MULTIPROCESSORS
 # XLA first writes out a plain copy of an 8-bit or packed weight, so the kernel keeps more rows of those.
 _MOST_ROWS = 256
 
@@ -62,7 +64,7 @@ def _streaming(rows: int, fan_out: int, kind: Kind, quantized: bool) -> tuple[Ti
     block, most_rows = backend.block_size(rows, 128), 64
     if kind == "gated":
         tiles = Tiles(32, 128, 2, 3 + quantized) if block <= 32 else Tiles(64, 64, 4, 4)
-    elif fan_out >= 256 * backend.MULTIPROCESSORS:
+    elif fan_out >= _WIDE:
         tiles = Tiles(128, 64, 4, 4) if block > 32 else Tiles(64, 128, 4, 4) if quantized else Tiles(128, 128, 4, 3)
     else:
         tiles, most_rows = Tiles(64, 128, 4, 3 if quantized and block == 64 else 5 if block <= 64 else 4), 128
@@ -72,18 +74,20 @@ def _streaming(rows: int, fan_out: int, kind: Kind, quantized: bool) -> tuple[Ti
 
 
 def _packed(rows: int, weight: Packed, kind: Kind) -> Tiles | None:
-    fan_out, group, small = weight.shape[0], weight.words.shape[2], backend.small_shared_memory()
+    fan_out, small = weight.shape[0], backend.small_shared_memory()
     # A block of outputs must start where a list of exceptions does.
     if kind == "rotated" or (kind == "gated" and fan_out % (4 * LIST_ROWS)):
         return None
     block = backend.block_size(rows, 16 if small else 64)
+    if kind == "plain":
+        return Tiles(64, GROUP, 4, 2 if small else 4 if block <= 32 and fan_out < _WIDE else 3, block)
+    outputs, warps = (32, 2) if block <= 32 else (64, 4)
     if kind == "gated":
-        return Tiles(32, group, 2, 3, block) if block <= 32 else Tiles(64, group, 4, 2, block)
-    splits = _splits(rows, block, fan_out, shared=block <= 32) if kind == "split" else 1
-    return Tiles(64, group, 4, 2 if small else 3, block, splits)
+        return Tiles(outputs, GROUP, warps, 2, block)
+    return Tiles(outputs, GROUP, warps, 3, block, _splits(rows, block, fan_out, shared=False))
 
 
 def _splits(rows: int, block: int, fan_out: int, *, shared: bool) -> int:
-    """Enough to fill the chip. Programs that are busy unpacking do better if two share a multiprocessor."""
+    """Enough to fill the chip. Programs that are busy widening bytes do better if two share a multiprocessor."""
     programs = pl.cdiv(fan_out, 64) * pl.cdiv(rows, block)
     return min(max(backend.MULTIPROCESSORS * (1 + shared) // programs, 1), 8)

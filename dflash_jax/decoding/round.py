@@ -1,6 +1,9 @@
 """The round: propose a draft, run the target once over it, commit what was accepted."""
 
+from typing import Any
+
 import jax.numpy as jnp
+from flax import struct
 from jax import Array, lax
 from jaxtyping import Int32
 
@@ -89,6 +92,31 @@ def step(
     return verify(target, drafter, state, propose(target, drafter, state, nodes), accept_rule)
 
 
+def steps(
+    target: Target,
+    drafter: Drafter,
+    state: DecodeState,
+    count: int,
+    nodes: int | None = None,
+    accept_rule: AcceptRule = accept_equal,
+) -> tuple[DecodeState, Verdict]:
+    """`count` rounds, and their verdicts stacked. If they are plain, the drafter observes them all at the end."""
+    if nodes != 1 or count == 1:
+        return lax.scan(lambda state, _: step(target, drafter, state, nodes, accept_rule), state, length=count)
+
+    def with_cache(state: DecodeState, cache: Any) -> DecodeState:
+        return state.replace(caches=state.caches.replace(drafter=cache))
+
+    def plain(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Verdict, Committed]]:
+        state, verdict = step(target, _Recorder(drafter.taps), state, nodes, accept_rule)
+        return with_cache(state, None), (verdict, state.caches.drafter)
+
+    after, (verdicts, each) = lax.scan(plain, with_cache(state, None), length=count)
+    taps, next_tokens = (rows[:, :, 0].swapaxes(0, 1) for rows in (each.taps, each.next_tokens))
+    committed = Committed(taps, next_tokens, each.counts.sum(axis=0), state.positive_table)
+    return with_cache(after, drafter.observe(state.caches.drafter, committed)), verdicts
+
+
 def run(
     target: Target,
     drafter: Drafter,
@@ -100,6 +128,19 @@ def run(
     """Whatever prefill is left, then rounds until every row has finished."""
     state = lax.while_loop(lambda s: s.unread.any(), lambda s: prefill(target, drafter, s, chunk)[0], state)
     return lax.while_loop(lambda s: s.budgets.any(), lambda s: step(target, drafter, s, nodes, accept_rule)[0], state)
+
+
+class _Recorder(Drafter):
+    """Its cache is what it last observed."""
+
+    layers: tuple[int, ...] = struct.field(pytree_node=False)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.layers
+
+    def observe(self, cache: None, committed: Committed) -> Committed:
+        return committed
 
 
 def _logits(target: Target, state: DecodeState, hidden: Array) -> Array:

@@ -17,20 +17,25 @@ from pallas_kernels.backend import on_gpu
 
 class Device(NamedTuple):
     bytes_per_second: float
+    one_row_speedup: float  # A single row's product skips the repacking of its weights.
     flops: dict[str, float]
     layer_seconds: float  # Launches and their ramps.
     row_seconds: float  # For each row of each layer, besides its products.
-    dispatch_seconds: float  # What a dispatch must outlast for the device not to wait on the host.
+    # The host's time for a dispatch, and for each of its arrays, while the device could be working.
+    dispatch_seconds: float
+    array_seconds: float
 
 
 # Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
-GPU = Device(3.0e12, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 40e-9, 2e-3)
-CPU = Device(30e9, {"bfloat16": 110e9, "float32": 110e9}, 60e-6, 1e-6, 0)
+GPU = Device(3.0e12, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 40e-9, 1e-3, 6e-6)
+CPU = Device(27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6, 0, 0)
 
 # A block drafter runs no more rows than this, however large its tree.
 _DRAFTER_ROWS = 16
 # Attention reads the KV once for about this many nodes, and again, mostly from cache, for each as many more.
 _NODES_PER_SWEEP = 16
+# The rounds that follow a stop in its dispatch are wasted.
+_LONGEST_BURST = 5
 
 
 class _Model(NamedTuple):
@@ -46,6 +51,7 @@ class Costs:
     dtype: str
     target: _Model
     drafter: _Model
+    arrays: int
 
     @classmethod
     def of(cls, target: Target, drafter: Drafter) -> Self:
@@ -60,6 +66,7 @@ class Costs:
             "bfloat16" if target.embedding.dtype == jnp.bfloat16 else "float32",
             _Model(verifying[0], verifying[1], target.layer_count, target_kv),
             _Model(drafting[0], drafting[1], target.layer_count * drafter_kv / max(target_kv, 1), drafter_kv),
+            len(jax.tree.leaves(target)) + 2 * len(jax.tree.leaves(drafter)),  # With an 8-bit copy.
         )
 
     def round_seconds(self, sequences: int, nodes: int, context: int) -> float:
@@ -67,9 +74,14 @@ class Costs:
         drafting = self._pass_seconds(self.drafter, sequences, min(nodes, _DRAFTER_ROWS), context)
         return self._pass_seconds(self.target, sequences, nodes, context) + drafting * (nodes > 1)
 
+    def burst(self, sequences: int, nodes: int) -> int:
+        """Rounds in one dispatch: enough that the device does not wait for the host."""
+        host_seconds = self.device.dispatch_seconds + self.arrays * self.device.array_seconds
+        return min(max(math.ceil(host_seconds / self.round_seconds(sequences, nodes, 0)), 1), _LONGEST_BURST)
+
     def _pass_seconds(self, model: _Model, sequences: int, nodes: int, context: int) -> float:
         device, rows = self.device, sequences * nodes
-        reading = model.weight_bytes / device.bytes_per_second
+        reading = model.weight_bytes / device.bytes_per_second / (device.one_row_speedup if rows == 1 else 1)
         multiplying = 2 * model.weights * rows / device.flops[self.dtype]
         products = (reading**1.5 + multiplying**1.5) ** (1 / 1.5)  # They overlap, but not wholly.
         sweeps = (1 + math.ceil(nodes / _NODES_PER_SWEEP)) / 2

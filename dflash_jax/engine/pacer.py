@@ -19,7 +19,7 @@ _TYPICAL_CONTEXT = 512
 _LEAST_GAIN = 1.03
 _MEMORY = 0.9
 # In plain rounds: what each round may lose to trying drafts that are not expected to pay, and the most to save up.
-_ALLOWANCE = 0.0125
+_ALLOWANCE = 0.01
 _MOST_SAVED = 3.0
 
 

@@ -58,10 +58,8 @@ class Programs:
             return state, report, propose(target, drafter, state)
 
         def rounds(target: Target, drafter: Drafter, state: DecodeState) -> tuple[DecodeState, Array]:
-            def step(state: DecodeState, _: None) -> tuple[DecodeState, Array]:
-                return _reported(*decoding.step(target, drafter, state, stage.rows, self._accept_rule))
-
-            return lax.scan(step, state, length=stage.rounds)
+            state, verdicts = decoding.steps(target, drafter, state, stage.rounds, stage.rows, self._accept_rule)
+            return _reported(state, verdicts)
 
         def lower(function: Callable[..., Any], *inputs: Any) -> jax.stages.Lowered:
             donated = () if stage.name == "propose" else 2
@@ -84,7 +82,7 @@ def _key(state: DecodeState, stage: Stage) -> tuple[Any, ...]:
 def _reported(state: DecodeState, verdict: Verdict) -> tuple[DecodeState, Array]:
     """One array, because each transfer costs the host more than its bytes do."""
     logprobs = lax.bitcast_convert_type(verdict.logprobs, jnp.int32)
-    return state, jnp.column_stack([verdict.counts, verdict.status, verdict.tokens, logprobs])
+    return state, jnp.concatenate([verdict.counts[..., None], verdict.status[..., None], verdict.tokens, logprobs], -1)
 
 
 class Emitted(NamedTuple):

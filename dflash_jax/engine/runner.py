@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -23,7 +22,6 @@ from dflash_jax.sampling import SamplingParams, Status
 from dflash_jax.tree import Tree
 from pallas_kernels.backend import on_gpu
 
-_LONGEST_BURST = 3
 # The host makes a mask for each node, while the device waits.
 _GRAMMAR_NODES = 16
 
@@ -79,13 +77,7 @@ class Runner:
         counts: Sequence[Any] = node_counts(self._costs, sequences, offered) if auto else [self._tree]
         if grammar:
             return [Stage("propose", counts[-1]), Stage("verify", counts[-1])]
-
-        def burst(nodes: int) -> int:
-            """Rounds in one dispatch: a small model would otherwise wait for the host."""
-            rounds = self._costs.device.dispatch_seconds / self._costs.round_seconds(sequences, nodes, 0)
-            return min(max(math.ceil(rounds), 1), _LONGEST_BURST)
-
-        return [Stage("rounds", nodes, burst(nodes or offered)) for nodes in counts]
+        return [Stage("rounds", nodes, self._costs.burst(sequences, nodes or offered)) for nodes in counts]
 
     def _divide(self, requests: Sequence[Request]) -> list[list[Request]]:
         """In order, into batches that fit `max_batch` and the pool."""
