@@ -9,6 +9,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.attention import paged_attention
+from pallas_kernels import Int8, Packed, linear, linear_parts, project_qkv
 
 
 def lower(function, *arguments, card="NVIDIA H100"):
@@ -28,11 +29,22 @@ def test_attention(new, dim, page_size, window, card):
     assert "xla.gpu.triton" in lower(functools.partial(paged_attention, window=window), *shapes, card=card)
 
 
+@pytest.mark.parametrize("card", ["NVIDIA H100", "NVIDIA L4"])
+@pytest.mark.parametrize("form", [Int8.of, Packed.of], ids=["int8", "packed"])
+def test_products_with_small_weights(form, card):
+    def products(x, weight, turn):
+        qkv = project_qkv(x, weight, turn, turn, kv_heads=2, implementation="triton")
+        return qkv, linear(x, weight, gain=x[0], gated=True), linear_parts(x, weight)
+
+    x, weight = jnp.ones((16, 1500), jnp.bfloat16), jnp.ones((1536, 1500), jnp.bfloat16)
+    assert lower(products, x, form(weight), jnp.ones((16, 64)), card=card).count("xla.gpu.triton") >= 3
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
     models = jax.tree.map(lambda x: x.astype(dtype), (target, dflash))
     state = decoding.DecodeState.create(*models, [[1, 2]], dj.SamplingParams(max_new_tokens=99))
-    text = lower(decoding.run, *models, state)
+    text = lower(functools.partial(decoding.run, nodes=8), *models, state)
     for kernel in (
         "paged_attention",
         "merge_attention",
@@ -41,5 +53,7 @@ def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
         "summarise_scores",
         "rescore_edits",
         "draw_tokens",
+        "add_and_norm",
+        "best_first_tree",
     ):
         assert f'name = "{kernel}"' in text

@@ -23,7 +23,8 @@ def draft(target, drafter):
     for _ in range(3):
         state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, tiny.ANCHOR_AT // 3)
     inputs = drafter, state.caches.drafter, target, History(state.sampler.tokens, state.table, jnp.array([20]))
-    return jax.jit(lambda drafter, *rest: (drafter.block_logits(*rest)[0], drafter.propose(*rest)))(*inputs)
+    first = int(not drafter.config.shifted)
+    return jax.jit(lambda drafter, *rest: (drafter.block_logits(*rest)[0, first:], drafter.propose(*rest)))(*inputs)
 
 
 def load(folder, target, change, extra=None):

@@ -49,7 +49,7 @@ def test_plain_decoding_takes_the_best_score_at_each_position(target, plain):
 @pytest.mark.parametrize("drafts", [1, 3, 15])
 def test_right_and_wrong_drafters(target, plain, drafts):
     for shift, rounds in [(0, [drafts + 1] * (32 // (drafts + 1))), (1, [1] * 32)]:
-        outs = dj.Engine(target, Scripted.chain(script(plain), drafts, shift)).generate(PROMPTS, PARAMS)
+        outs = dj.Engine(target, Scripted.chain(script(plain), drafts, shift), tree=None).generate(PROMPTS, PARAMS)
         assert [out.token_ids for out in outs] == plain
         assert [out.accept_lengths for out in outs] == [rounds] * 4
 
@@ -58,7 +58,7 @@ def test_right_and_wrong_drafters(target, plain, drafts):
 def test_a_branching_tree(tmp_path, name, implementation):
     target = load_target(tiny.write(tmp_path, tiny.TARGETS[name]), dtype="float32", implementation=implementation)
     plain = texts_of(dj.Engine(target, prefill_chunk=64))
-    engine = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), page_size=4, prefill_chunk=64)
+    engine = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), tree=None, page_size=4, prefill_chunk=64)
     outs = engine.generate(PROMPTS, PARAMS)
     assert [out.token_ids for out in outs] == plain
     assert [out.accept_lengths for out in outs] == [[4] * 8] * 4
@@ -66,19 +66,26 @@ def test_a_branching_tree(tmp_path, name, implementation):
 
 @pytest.mark.parametrize("drafter", [NGram(), Babbler(12)], ids=["ngram", "nonsense"])
 def test_other_drafters(target, plain, drafter):
-    assert texts_of(dj.Engine(target, drafter)) == plain
+    assert texts_of(dj.Engine(target, drafter, tree=None)) == plain
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"tree": 3}, {"max_batch": 1, "prefill_chunk": 8}, {"max_batch": 3, "page_size": 4}], ids=str
+    "options",
+    [
+        {},
+        *({"tree": nodes} for nodes in (None, 1, 2, 3, 16, 37, 64, 256)),
+        {"tree": 8, "max_batch": 1, "prefill_chunk": 8},
+        {"tree": 32, "max_batch": 3, "page_size": 4},
+    ],
+    ids=str,
 )
-def test_dflash_in_any_batch_and_chunk(target, dflash, plain, options):
+def test_dflash_in_any_tree_batch_and_chunk(target, dflash, plain, options):
     assert texts_of(dj.Engine(target, dflash, **options), PROMPTS[::-1], PARAMS[::-1]) == plain[::-1]
 
 
 def test_bfloat16_leaves_the_exact_text_only_at_near_ties(target, dflash):
     models = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (target, dflash))
-    gaps = shortfalls(target, texts_of(dj.Engine(*models, max_batch=1)))
+    gaps = shortfalls(target, texts_of(dj.Engine(*models, tree=16, max_batch=1)))
     assert gaps.max() < 0.15, f"first departure at {np.argwhere(gaps > 0)[0]}, widest margin {gaps.max()}"
 
 
@@ -102,9 +109,24 @@ def test_rounds_leave_the_caches_as_a_prefill_would(target, dflash, plain):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), state.caches, whole.caches)
 
 
+def test_plain_rounds_keep_the_drafters_cache_whole(target, dflash):
+    """The drafter observes them together, and one row finishes before the other."""
+
+    def after(advance):
+        state = decoding.DecodeState.create(target, dflash, PROMPTS[:2], [greedy(3), greedy(9)])
+        return jax.jit(lambda state: advance(decoding.prefill(target, dflash, state, 16)[0]))(state)
+
+    def one_by_one(state):
+        return jax.lax.scan(lambda state, _: decoding.step(target, dflash, state, 1), state, length=5)
+
+    together = after(lambda state: decoding.steps(target, dflash, state, 5, 1))
+    assert together[1].counts.sum(axis=0).tolist() == [2, 5]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), together, after(one_by_one))
+
+
 def test_a_draft_that_overhangs_the_context(target, dflash):
     prompts, sizes = [tiny.TOKENS[:30], tiny.TOKENS[30:60]], {"max_context": 32, "page_size": 16, "kv_tokens": 64}
-    assert texts_of(dj.Engine(target, dflash, **sizes), prompts, greedy(2)) == texts_of(
+    assert texts_of(dj.Engine(target, dflash, tree=16, **sizes), prompts, greedy(2)) == texts_of(
         dj.Engine(target), prompts, greedy(2)
     )
 
@@ -112,4 +134,4 @@ def test_a_draft_that_overhangs_the_context(target, dflash):
 def test_a_drafter_with_a_shorter_context_still_serves(tmp_path, plain):
     model = tiny.write(tmp_path / "model", tiny.QWEN3)
     drafter = tiny.write(tmp_path / "drafter", tiny.DRAFTER | {"max_position_embeddings": 16})
-    assert texts_of(dj.Engine.from_pretrained(model, drafter=drafter, dtype="float32")) == plain
+    assert texts_of(dj.Engine.from_pretrained(model, drafter=drafter, tree=None, dtype="float32")) == plain

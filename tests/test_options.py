@@ -114,7 +114,7 @@ def test_any_drafter_and_row(engine, plain, kind, tmp_path):
         "branching": ByFirstToken(script, jnp.array([0, 0, 0, 1, 2, 2, 4]), jnp.array([0, 1, 0, 0, 0, 2, 0])),
     }[kind]
     options = {"tokenizer": engine.tokenizer, "generation_config": engine.generation_config, "max_batch": 8}
-    drafted = dj.Engine(engine.target, drafter, **options)
+    drafted = dj.Engine(engine.target, drafter, tree=24 if kind == "dflash" else None, **options)
     # In order, the first two batches need no guidance or grammar. Shuffled, they all do.
     for names in (list(CASES), np.random.default_rng(0).permutation(list(CASES)).tolist()):
         for name, out in generate(drafted, names).items():

@@ -38,7 +38,7 @@ _NODES_PER_SWEEP = 16
 _LONGEST_BURST = 5
 
 
-class _Model(NamedTuple):
+class Model(NamedTuple):
     weights: float
     weight_bytes: float
     layers: float
@@ -49,8 +49,8 @@ class _Model(NamedTuple):
 class Costs:
     device: Device
     dtype: str
-    target: _Model
-    drafter: _Model
+    target: Model
+    drafter: Model
     arrays: int
 
     @classmethod
@@ -64,8 +64,8 @@ class Costs:
         return cls(
             GPU if on_gpu() else CPU,
             "bfloat16" if target.embedding.dtype == jnp.bfloat16 else "float32",
-            _Model(verifying[0], verifying[1], target.layer_count, target_kv),
-            _Model(drafting[0], drafting[1], target.layer_count * drafter_kv / max(target_kv, 1), drafter_kv),
+            Model(verifying[0], verifying[1], target.layer_count, target_kv),
+            Model(drafting[0], drafting[1], target.layer_count * drafter_kv / max(target_kv, 1), drafter_kv),
             len(jax.tree.leaves(target)) + 2 * len(jax.tree.leaves(drafter)),  # With an 8-bit copy.
         )
 
@@ -79,7 +79,7 @@ class Costs:
         host_seconds = self.device.dispatch_seconds + self.arrays * self.device.array_seconds
         return min(max(math.ceil(host_seconds / self.round_seconds(sequences, nodes, 0)), 1), _LONGEST_BURST)
 
-    def _pass_seconds(self, model: _Model, sequences: int, nodes: int, context: int) -> float:
+    def _pass_seconds(self, model: Model, sequences: int, nodes: int, context: int) -> float:
         device, rows = self.device, sequences * nodes
         reading = model.weight_bytes / device.bytes_per_second / (device.one_row_speedup if rows == 1 else 1)
         multiplying = 2 * model.weights * rows / device.flops[self.dtype]

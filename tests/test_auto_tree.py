@@ -1,0 +1,96 @@
+"""`tree="auto"` reads no clock, so its choices can be tested against the cost model alone."""
+
+import collections
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dflash_jax as dj
+from dflash_jax.engine import costs
+from dflash_jax.engine.pacer import Pacer, node_counts
+from dflash_jax.engine.programs import Stage
+from tests.doubles import Scripted, Table, greedy
+
+MODELS = {
+    "4B": costs.Costs(costs.GPU, "bfloat16", costs.Model(4e9, 8e9, 36, 147456), costs.Model(1e9, 2e9, 5, 20480), 400),
+    "135M": costs.Costs(
+        costs.GPU, "bfloat16", costs.Model(1.3e8, 2.7e8, 30, 23040), costs.Model(4e7, 8e7, 3, 2304), 290
+    ),
+    "CPU": costs.Costs(
+        costs.CPU, "float32", costs.Model(1.3e8, 5.4e8, 30, 46080), costs.Model(4e7, 1.6e8, 3, 4608), 290
+    ),
+}
+
+
+def simulate(model, batch, acceptance, rounds=256):
+    """Each round's nodes, and the speed over plain decoding. A draft stands with probability `acceptance(round)`."""
+    stages = [Stage("rounds", nodes, model.burst(batch, nodes)) for nodes in node_counts(model, batch, 128)]
+    pacer = Pacer(model, batch, [SimpleNamespace(running=True, length=300)] * batch, stages)
+    random, in_flight, chosen, tokens = np.random.default_rng(0), collections.deque([pacer.choose()]), [], 0
+    while len(chosen) < rounds:
+        in_flight.append(pacer.choose())
+        stage = in_flight.popleft()
+        for _ in range(stage.rounds):
+            emitted = np.minimum(random.geometric(1 - acceptance(len(chosen)), batch), min(stage.rows, 16))
+            pacer.record(stage, emitted.tolist())
+            chosen, tokens = [*chosen, stage.rows], tokens + emitted.mean()
+    seconds = sum(model.round_seconds(batch, nodes, 300 * batch) for nodes in chosen)
+    return chosen, tokens * model.round_seconds(batch, 1, 300 * batch) / seconds
+
+
+@pytest.mark.parametrize("batch", [1, 3, 8, 32, 128])
+@pytest.mark.parametrize("name", MODELS)
+def test_no_acceptance_rate_loses_much_to_plain_decoding(name, batch):
+    for rate in (0, 0.05, 0.2, 0.4, 0.6):
+        assert simulate(MODELS[name], batch, lambda _, rate=rate: rate)[1] > 0.96, rate
+
+
+@pytest.mark.parametrize(("name", "batch"), [("4B", 1), ("4B", 32), ("4B", 128), ("135M", 1), ("CPU", 1)])
+def test_drafting_resumes_when_the_text_turns_predictable(name, batch):
+    chosen, _ = simulate(MODELS[name], batch, lambda done: 0.9 * (done >= 300), rounds=700)
+    assert chosen[100:300].count(1) >= 180
+    assert chosen[600:].count(1) <= 5
+
+
+def test_larger_batches_take_smaller_trees():
+    largest = [node_counts(MODELS["4B"], batch, 128)[-1] for batch in (1, 8, 32, 128)]
+    assert largest == sorted(set(largest), reverse=True)
+    assert node_counts(MODELS["4B"], 1, 5) == [1, 5]
+    assert node_counts(MODELS["4B"], 1, 1) == [1]
+
+
+def test_costs_count_the_weights_that_a_pass_reads(target, dflash):
+    model = costs.Costs.of(target, dflash)
+    layer = 48 * (128 + 64 + 3 * 80) + 2 * 48 + 2 * 16
+    assert model.target == (weights := 3 * layer + 48 + 48 * 48, 4 * weights, 3, 3 * 2 * 2 * 16 * 4)
+    assert model.drafter.layers == 2
+    assert costs.Costs.of(target, dj.Drafter()).drafter == (0, 0, 0, 0)
+
+
+@pytest.fixture
+def late_drafter(monkeypatch):
+    """An engine whose drafter is wrong for 150 tokens and right from there on."""
+    monkeypatch.setattr(costs, "on_gpu", lambda: False)
+    position = jnp.arange(512)
+    drafter = Scripted.chain(((position + (position < 150)) % 7)[None], 15)
+    return lambda **options: dj.Engine(Table.following([1, 2, 3, 4, 5, 6, 0]), drafter, max_context=512, **options)
+
+
+def test_an_engine_drops_to_plain_rounds_and_comes_back(late_drafter, monkeypatch):
+    engine, stages = late_drafter(), []
+    programs = engine._runner.programs
+    run = programs.run
+    monkeypatch.setattr(programs, "run", lambda stage, *rest: stages.append(stage.rows) or run(stage, *rest))
+    first, second = (engine.generate([[0]], greedy(500))[0] for _ in range(2))
+    assert first.token_ids == [position % 7 for position in range(1, 501)]
+    assert stages[40:140].count(1) >= 85
+    assert first.accept_lengths[-11:-1] == [16] * 10
+    assert (second.accept_lengths, second.compile_seconds) == (first.accept_lengths, 0)
+
+
+def test_another_accept_rule_always_gets_the_whole_draft(late_drafter):
+    engine = late_drafter(accept_rule=lambda tree, choices: (tree.depths() > 99, choices.tokens))
+    engine.generate([[0]], greedy(100))
+    assert {key[0].rows for key in engine._runner.programs._compiled if key[0].name == "rounds"} == {None}
