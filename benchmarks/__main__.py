@@ -40,7 +40,8 @@ def run_suite(suite, args):
     if suite == "auto_tree":
         return run_worker(sys.executable, suite), {}
     if suite in ("real", "fidelity"):
-        return run_worker(sys.executable, suite, drafter=args.drafter, count=100, tokens=256, **files), {}
+        count = 100 if suite == "real" else 40
+        return run_worker(sys.executable, suite, drafter=args.drafter, count=count, tokens=256, **files), {}
     if suite == "cpu":
         sizes = {"count": w.CPU_PROMPTS, "tokens": w.CPU_TOKENS, "only": ["plain", "n-gram", "DFlash", "DFlash, chain"]}
         ours = run_worker(sys.executable, "real", {"JAX_PLATFORMS": "cpu"}, drafter=args.drafter, **sizes, **files)

@@ -63,16 +63,17 @@ class Packed:
         return cls(words, bases, exceptions[..., :length].reshape(2, -1), (weight.shape[0], weight.shape[1]))
 
     @jax.jit
-    def unpack(self) -> BFloat16[Array, "fan_out fan_in"]:
-        """The matrix, bit for bit."""
-        rows = len(self.bases)
-        words = self.words.reshape(-1, 3, rows, GROUP).transpose(1, 2, 0, 3)
-        codes = jnp.stack(_codes(*words), axis=2).reshape(rows, -1)
-        places, values = self.exceptions.reshape(2, rows // LIST_ROWS, -1)
-        row = jnp.where(places < 0, rows, jnp.arange(0, rows, LIST_ROWS)[:, None] + places % LIST_ROWS)
-        bits = _raise(codes, self.bases[:, None].astype(jnp.uint16))
-        bits = bits.at[row, places // LIST_ROWS].set((values >> 16).astype(jnp.uint16), mode="drop")
-        return lax.bitcast_convert_type(bits[: self.shape[0], : self.shape[1]], jnp.bfloat16)
+    def unpack(self, rows: Int32[Array, " rows"] | None = None) -> BFloat16[Array, "rows fan_in"]:
+        """The matrix, or some of its rows, bit for bit."""
+        chosen = slice(self.shape[0]) if rows is None else rows
+        bases, row = self.bases[chosen], jnp.arange(len(self.bases))[chosen]
+        words = self.words[:, chosen].reshape(-1, 3, len(row), GROUP).transpose(1, 2, 0, 3)
+        bits = _raise(jnp.stack(_codes(*words), axis=2).reshape(len(row), -1), bases[:, None].astype(jnp.uint16))
+        places, values = self.exceptions.reshape(2, len(self.bases) // LIST_ROWS, -1)[:, row // LIST_ROWS]
+        own = (places >= 0) & (places % LIST_ROWS == row[:, None] % LIST_ROWS)
+        at = jnp.arange(len(row))[:, None], jnp.where(own, places // LIST_ROWS, bits.shape[1])
+        bits = bits.at[at].set((values >> 16).astype(jnp.uint16), mode="drop")
+        return lax.bitcast_convert_type(bits[:, : self.shape[1]], jnp.bfloat16)
 
     def tiles(self, outputs: Any, step: Array) -> list[Array]:
         """In a kernel: four groups of columns from `4 * step` on, before `scales` and without exceptions."""

@@ -13,7 +13,9 @@ type Weight = Float[Array, "fan_out fan_in"] | Int8 | Packed
 
 def quantize(weight: Weight) -> Int8:
     """In 8 bits, which is lossy."""
-    return weight if isinstance(weight, Int8) else Int8.of(_unpacked(weight))
+    if isinstance(weight, Int8):
+        return weight
+    return Int8.of(weight.unpack() if isinstance(weight, Packed) else weight)
 
 
 def pack(weight: Weight) -> Weight:
@@ -22,8 +24,6 @@ def pack(weight: Weight) -> Weight:
 
 
 def take_rows(weight: Weight, rows: Int32[Array, " rows"]) -> Weight:
-    return jax.tree.map(lambda each: jnp.take(each, rows, axis=0, mode="clip"), _unpacked(weight))
-
-
-def _unpacked[Other](weight: Packed | Other) -> Array | Other:
-    return weight.unpack() if isinstance(weight, Packed) else weight
+    if isinstance(weight, Packed):
+        return weight.unpack(rows)
+    return jax.tree.map(lambda each: jnp.take(each, rows, axis=0, mode="clip"), weight)

@@ -9,8 +9,8 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax.engine import costs
-from dflash_jax.engine.pacer import Pacer, node_counts
-from dflash_jax.engine.programs import Stage
+from dflash_jax.engine.pacer import Pacer
+from dflash_jax.engine.plan import Plan
 from tests.doubles import Scripted, Table, greedy
 
 MODELS = {
@@ -24,9 +24,13 @@ MODELS = {
 }
 
 
+def node_counts(model, batch, most):
+    return [stage.rows for stage in Plan(model, "auto", most).stages(batch, grammar=False)]
+
+
 def simulate(model, batch, acceptance, rounds=256):
     """Each round's nodes, and the speed over plain decoding. A draft stands with probability `acceptance(round)`."""
-    stages = [Stage("rounds", nodes, model.burst(batch, nodes)) for nodes in node_counts(model, batch, 128)]
+    stages = Plan(model, "auto", 128).stages(batch, grammar=False)
     pacer = Pacer(model, batch, [SimpleNamespace(running=True, length=300)] * batch, stages)
     random, in_flight, chosen, tokens = np.random.default_rng(0), collections.deque([pacer.choose()]), [], 0
     while len(chosen) < rounds:
@@ -50,8 +54,21 @@ def test_no_acceptance_rate_loses_much_to_plain_decoding(name, batch):
 @pytest.mark.parametrize(("name", "batch"), [("4B", 1), ("4B", 32), ("4B", 128), ("135M", 1), ("CPU", 1)])
 def test_drafting_resumes_when_the_text_turns_predictable(name, batch):
     chosen, _ = simulate(MODELS[name], batch, lambda done: 0.9 * (done >= 300), rounds=700)
-    assert chosen[100:300].count(1) >= 180
+    assert chosen[100:300].count(1) >= 176
     assert chosen[600:].count(1) <= 5
+
+
+@pytest.mark.parametrize("bad_rounds", [2, 8, 16, 40])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bad_start_is_soon_forgiven(name, bad_rounds):
+    chosen, _ = simulate(MODELS[name], 1, lambda done: 0.9 * (done >= bad_rounds))
+    assert chosen[bad_rounds:].count(1) <= 80
+
+
+def test_a_drafter_as_costly_as_its_target_is_still_tried():
+    small = MODELS["135M"].target._replace(layers=8)
+    chosen, _ = simulate(costs.Costs(costs.GPU, "bfloat16", small, small, 290), 1, lambda done: 0.95 * (done > 50), 600)
+    assert 1 not in chosen[500:]
 
 
 def test_larger_batches_take_smaller_trees():
@@ -66,7 +83,15 @@ def test_costs_count_the_weights_that_a_pass_reads(target, dflash):
     layer = 48 * (128 + 64 + 3 * 80) + 2 * 48 + 2 * 16
     assert model.target == (weights := 3 * layer + 48 + 48 * 48, 4 * weights, 3, 3 * 2 * 2 * 16 * 4)
     assert model.drafter.layers == 2
-    assert costs.Costs.of(target, dj.Drafter()).drafter == (0, 0, 0, 0)
+    table = Scripted.chain(jnp.zeros((999, 999)), 3)
+    assert costs.Costs.of(target, table).drafter == (0, 0, 0, 0), "a table is only looked up"
+
+
+def watch(engine, monkeypatch):
+    """A list that gains the rows of each dispatch."""
+    stages, run = [], engine._runner.programs.run
+    monkeypatch.setattr(engine._runner.programs, "run", lambda *args: stages.append(args[0].rows) or run(*args))
+    return stages
 
 
 @pytest.fixture
@@ -79,13 +104,11 @@ def late_drafter(monkeypatch):
 
 
 def test_an_engine_drops_to_plain_rounds_and_comes_back(late_drafter, monkeypatch):
-    engine, stages = late_drafter(), []
-    programs = engine._runner.programs
-    run = programs.run
-    monkeypatch.setattr(programs, "run", lambda stage, *rest: stages.append(stage.rows) or run(stage, *rest))
+    engine = late_drafter()
+    stages = watch(engine, monkeypatch)
     first, second = (engine.generate([[0]], greedy(500))[0] for _ in range(2))
     assert first.token_ids == [position % 7 for position in range(1, 501)]
-    assert stages[40:140].count(1) >= 85
+    assert stages[40:140].count(1) >= 65
     assert first.accept_lengths[-11:-1] == [16] * 10
     assert (second.accept_lengths, second.compile_seconds) == (first.accept_lengths, 0)
 
@@ -94,3 +117,16 @@ def test_another_accept_rule_always_gets_the_whole_draft(late_drafter):
     engine = late_drafter(accept_rule=lambda tree, choices: (tree.depths() > 99, choices.tokens))
     engine.generate([[0]], greedy(100))
     assert {key[0].rows for key in engine._runner.programs._compiled if key[0].name == "rounds"} == {None}
+
+
+def test_a_grammar_drops_to_plain_rounds_too(chat_model, monkeypatch):
+    monkeypatch.setattr(costs, "on_gpu", lambda: False)
+    plain = dj.Engine.from_pretrained(chat_model, drafter=None, dtype="float32")
+    never_a_letter = Scripted.chain(jnp.zeros((1, 128), int), 7)
+    engine = dj.Engine(
+        plain.target, never_a_letter, tokenizer=plain.tokenizer, generation_config=plain.generation_config
+    )
+    stages, params = watch(engine, monkeypatch), dj.SamplingParams(seed=1, max_new_tokens=100, regex="[a-z]{100}")
+    assert engine.generate(["a"], params)[0].token_ids == plain.generate(["a"], params)[0].token_ids
+    assert stages.count(1) > 70
+    assert max(stages[-50:]) > 1

@@ -125,8 +125,8 @@ def test_speed_is_total_tokens_over_total_time_without_compiling():
 def test_the_table():
     plain = Measurement("plain", 100, 98, 1, [], 50, 40, 1.5, 2)
     mine = dataclasses.replace(plain, name="mine", tau=1.75, acceptance=[0.5, 0.25], decode_tokens_per_second=75)
-    assert str(BenchReport(2, 1, "cpu", "float32", 7, [], [plain, mine])).splitlines() == [
-        "2 prompts, batch 1, cpu, float32, seed 7",
+    assert str(BenchReport(2, 1, "cpu", "float32", 7, [], [plain, mine], "auto")).splitlines() == [
+        "2 prompts, batch 1, cpu, float32, tree auto, seed 7",
         "",
         "                        plain   mine",
         "tokens a round (tau)     1.00   1.75",

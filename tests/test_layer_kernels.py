@@ -98,6 +98,8 @@ def test_packing_keeps_every_bit():
     for bits in (every_pattern, wild):
         packed = Packed.of(jnp.asarray(bits.view("bfloat16")))
         np.testing.assert_array_equal(np.asarray(packed.unpack()).view(np.uint16), bits)
+        rows = np.array([64, 0, 1, 16, 0])
+        np.testing.assert_array_equal(np.asarray(packed.unpack(rows)).view(np.uint16), bits[rows])
 
 
 def test_a_packed_product_reads_the_exact_weights(implementation):

@@ -1,5 +1,6 @@
 """Stop tokens, budgets and failures, on a target that counts: 0, 1, 2 and so on."""
 
+import functools
 import itertools
 
 import jax
@@ -9,14 +10,16 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.engine import programs, runner
+from dflash_jax.engine import costs, runner
 from dflash_jax.engine.text import Tokenizer
 from tests.doubles import Follower, Scripted, Table, greedy
+
+Engine = functools.partial(dj.Engine, tree=None)
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["round by round", "bursts dispatched ahead"])
 def schedule(request, monkeypatch):
-    for module in (programs, runner):
+    for module in (costs, runner):
         monkeypatch.setattr(module, "on_gpu", lambda: request.param)
 
 
@@ -27,7 +30,7 @@ def counter():
 
 def test_a_stop_token_in_every_slot(counter):
     stops = range(1, 13)  # The prefill token, then each draft slot and the bonus slot of two rounds.
-    outs = dj.Engine(counter, Follower(4)).generate([[0]] * 12, [greedy(30, stop_token_ids=[n]) for n in stops])
+    outs = Engine(counter, Follower(4)).generate([[0]] * 12, [greedy(30, stop_token_ids=[n]) for n in stops])
     for stop, out in zip(stops, outs, strict=True):
         assert (out.token_ids, out.finish_reason) == (list(range(1, stop + 1)), "stop")
         assert out.accept_lengths == [min(5, stop - done) for done in range(1, stop, 5)]
@@ -45,32 +48,32 @@ def test_the_cache_ends_at_the_stop_and_later_rounds_change_nothing(counter):
 
 
 def test_a_rejected_stop_token_stops_nothing(counter):
-    [out] = dj.Engine(counter, Scripted.chain(jnp.full((1, 9), 30), 4)).generate([[0]], greedy(6, stop_token_ids=[30]))
+    [out] = Engine(counter, Scripted.chain(jnp.full((1, 9), 30), 4)).generate([[0]], greedy(6, stop_token_ids=[30]))
     assert (out.token_ids, out.finish_reason) == ([1, 2, 3, 4, 5, 6], "length")
 
 
 def test_budgets_are_exact(counter):
     budgets = [0, 1, 2, 15, 16, 17, 18]
-    outs = dj.Engine(counter, Follower(15)).generate([[0]] * 7, [greedy(n) for n in budgets])
+    outs = Engine(counter, Follower(15)).generate([[0]] * 7, [greedy(n) for n in budgets])
     assert [out.token_ids for out in outs] == [list(range(1, n + 1)) for n in budgets]
     assert [out.accept_lengths for out in outs] == [[], [], [1], [14], [15], [16], [16, 1]]
     assert {out.finish_reason for out in outs} == {"length"}
 
 
 def test_token_zero_is_an_ordinary_token(counter):
-    outs = dj.Engine(counter, Follower(4)).generate([[38], [1]], [greedy(3), greedy(3, stop_token_ids=[0])])
+    outs = Engine(counter, Follower(4)).generate([[38], [1]], [greedy(3), greedy(3, stop_token_ids=[0])])
     assert [(out.token_ids, out.finish_reason) for out in outs] == [([39, 0, 1], "length"), ([2, 3, 4], "length")]
 
 
 def test_the_models_stop_tokens_and_ignore_eos(counter):
-    engine = dj.Engine(counter, Follower(4), generation_config={"eos_token_id": [3, 20]})
+    engine = Engine(counter, Follower(4), generation_config={"eos_token_id": [3, 20]})
     params = [greedy(3), greedy(9, ignore_eos=True), greedy(9, ignore_eos=True, stop_token_ids=[5])]
     outs = engine.generate([[0]] * 3, params)
     assert [(len(out.token_ids), out.finish_reason) for out in outs] == [(3, "stop"), (9, "length"), (5, "stop")]
 
 
 def test_nan_logits_fail_only_the_request_that_needs_them(counter):
-    engine = dj.Engine(Table(counter.embedding.at[5, 9].set(np.nan)), Follower(4))
+    engine = Engine(Table(counter.embedding.at[5, 9].set(np.nan)), Follower(4))
     params = [greedy(9), greedy(9), greedy(3), greedy(5), greedy(9, stop_token_ids=[5])]
     outs = engine.generate([[0], [5], [10], [0], [0]], params)
     assert [out.finish_reason for out in outs] == ["error", "error", "length", "length", "stop"]
@@ -80,7 +83,7 @@ def test_nan_logits_fail_only_the_request_that_needs_them(counter):
 
 def test_a_custom_accept_rule_emits_the_drafts_that_it_accepts(counter):
     drafter = Scripted.chain(jnp.full((1, 9), 30), 4)
-    [out] = dj.Engine(counter, drafter, accept_rule=lambda tree, choices: (tree.depths() < 3, choices.tokens)).generate(
+    [out] = Engine(counter, drafter, accept_rule=lambda tree, choices: (tree.depths() < 3, choices.tokens)).generate(
         [[0]], greedy(7)
     )
     assert out.token_ids == [1, 30, 30, 31, 30, 30, 31]
@@ -96,7 +99,7 @@ def speller(chat_model):
 
 
 def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller):
-    engine = dj.Engine(speller[0], Follower(4), tokenizer=speller[1])
+    engine = Engine(speller[0], Follower(4), tokenizer=speller[1])
     for options, text, tokens in [
         ({"stop": "ED"}, "né→ ", 9),
         ({"stop": "n"}, "", 1),
@@ -115,7 +118,7 @@ def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller):
 
 
 def test_a_stop_string_may_be_a_special_token(speller):
-    engine = dj.Engine(Table.following([*range(1, 258), 0]), tokenizer=speller[1])
+    engine = Engine(Table.following([*range(1, 258), 0]), tokenizer=speller[1])
     [out] = engine.generate([[254]], greedy(9, stop="<|turn|>"))
     assert (out.token_ids, out.finish_reason) == ([255, 256], "stop")
     with pytest.raises(ValueError, match="must stand alone"):
@@ -123,7 +126,7 @@ def test_a_stop_string_may_be_a_special_token(speller):
 
 
 def test_the_callback_sees_each_token_and_cancelling_keeps_them(counter):
-    engine, told = dj.Engine(counter, Follower(4), max_batch=2), [[], [], []]
+    engine, told = Engine(counter, Follower(4), max_batch=2), [[], [], []]
     outs = engine.generate(
         [[0], [9], [0]],
         [greedy(3), greedy(99), greedy(3)],
@@ -132,11 +135,11 @@ def test_the_callback_sees_each_token_and_cancelling_keeps_them(counter):
     )
     assert [out.finish_reason for out in outs] == ["length", "cancelled", "cancelled"]
     assert [out.token_ids for out in outs] == told == [[1, 2, 3], list(range(10, 10 + len(told[1]))), []]
-    assert 4 < len(told[1]) < 20
+    assert 4 < len(told[1]) <= 1 + 5 * 5, "no more than one dispatch"
 
 
 def test_the_engine_works_after_a_callback_raises(counter):
-    engine = dj.Engine(counter, Follower(4))
+    engine = Engine(counter, Follower(4))
     with pytest.raises(ZeroDivisionError):
         engine.generate([[0]], greedy(30), on_token=lambda _, token: 1 / (token - 7))
     assert engine.generate([[0]], greedy(3))[0].token_ids == [1, 2, 3]

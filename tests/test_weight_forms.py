@@ -49,7 +49,9 @@ def test_an_eight_bit_drafter_drafts_nearly_the_same(target, dflash):
 
 def test_packing_keeps_the_logits(packable):
     packed = pack_target(packable)
-    assert isinstance(packed.head, Packed)
+    np.testing.assert_array_equal(
+        packed.head.unpack(jnp.array([299, 0, 33, 0])), packable.head[np.array([299, 0, 33, 0])]
+    )
     assert isinstance(packed.decoder.layers[0].gate_up.weight, Packed)
     expected = np.asarray(one_pass_logits(packable, TEXT))
     assert relative_error(one_pass_logits(packed, TEXT), expected) < 0.02

@@ -11,7 +11,7 @@ from dflash_jax.drafters import Drafter, NGram
 from dflash_jax.engine import Engine
 from dflash_jax.engine.engine import Prompt
 from dflash_jax.engine.text import Conversation
-from dflash_jax.sampling import SamplingParams
+from dflash_jax.sampling import CoinRule, SamplingParams
 from pallas_kernels import Implementation, Int8
 
 _NAMES = {Drafter: "plain", NGram: "n-gram"}
@@ -62,15 +62,19 @@ def bench(
         plain = plain or calls
         decoders.append(Measurement.of(name, calls, warmup_seconds, plain))
 
-    quantized = isinstance(getattr(engine.target, "head", None), Int8)
+    lossy = {
+        "int8 weights in every decoder": isinstance(getattr(engine.target, "head", None), Int8),
+        "the coin rule's thresholds": isinstance(engine.accept_rule, CoinRule) and engine.accept_rule.lossy,
+    }
     return BenchReport(
         prompts=len(prompts),
         batch=len(workload.batches[0].prompts),
         device=next(iter(engine.target.embedding.devices())).device_kind,
         dtype=engine.target.embedding.dtype.name,
         seed=None if workload.params.greedy else workload.params.seed,
-        lossy=["int8 weights in every decoder"] if quantized else [],
+        lossy=[cause for cause, applies in lossy.items() if applies],
         decoders=decoders,
+        tree=engine.tree,
     )
 
 

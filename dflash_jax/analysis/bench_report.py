@@ -86,6 +86,7 @@ class BenchReport:
         seed: Prompt i took this plus i. None if decoding was greedy.
         lossy: Whatever lets the text differ from the model's own by more than rounding.
         decoders: Plain decoding, n-gram, and then the engine's drafter if it is neither.
+        tree: The engine's. Under "auto", its figures include any plain rounds.
     """
 
     prompts: int
@@ -95,9 +96,11 @@ class BenchReport:
     seed: int | None
     lossy: list[str]
     decoders: list[Measurement]
+    tree: int | str | None
 
     def __str__(self) -> str:
         about = [f"{self.prompts} prompt{'s' * (self.prompts > 1)}", f"batch {self.batch}", self.device, self.dtype]
+        about.append(f"tree {self.tree}".lower())
         about.append("greedy" if self.seed is None else f"seed {self.seed}")
         about += [f"lossy ({', '.join(self.lossy)})"] if self.lossy else []
         columns = [self._column(decoder) for decoder in self.decoders]

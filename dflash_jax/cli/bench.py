@@ -29,6 +29,4 @@ class Bench(JobFlags):
             negative_prompt=negative,
             implementation=self.engine.implementation,
         )
-        if self.engine.coin_rule.lossy:
-            report = dataclasses.replace(report, lossy=[*report.lossy, "the coin rule's thresholds"])
         print(json.dumps(dataclasses.asdict(report)) if self.json else report)

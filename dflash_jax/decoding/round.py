@@ -13,8 +13,7 @@ from dflash_jax.drafters import Committed, Drafter
 from dflash_jax.models import Pending, Target
 from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal
 from dflash_jax.tree import Tree, pick
-
-MAX_NODES = 256
+from pallas_kernels.best_first import MAX_NODES
 
 
 def prefill(
@@ -47,7 +46,9 @@ def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | N
         )
     if tree.probs is not None and tree.probs.shape != (shape := (batch, offered, vocab_size)):
         raise ValueError(f"the drafter gave probs of shape {tree.probs.shape}, not {shape}")
-    nodes = offered if nodes is None else checks.integer("tree, a node count for this drafter,", nodes, 1, offered)
+    nodes = offered if nodes is None else nodes
+    if nodes > offered:
+        raise ValueError(f"tree={nodes} asks for more nodes than the {offered} that this drafter proposes")
 
     # Whatever the drafter returned becomes a well-formed tree, so that its bugs cannot reach the text.
     index = jnp.arange(nodes)
@@ -101,7 +102,7 @@ def steps(
     accept_rule: AcceptRule = accept_equal,
 ) -> tuple[DecodeState, Verdict]:
     """`count` rounds, and their verdicts stacked. If they are plain, the drafter observes them all at the end."""
-    if nodes != 1 or count == 1:
+    if checks.integer("count", count, 1) == 1 or nodes != 1:
         return lax.scan(lambda state, _: step(target, drafter, state, nodes, accept_rule), state, length=count)
 
     def with_cache(state: DecodeState, cache: Any) -> DecodeState:

@@ -53,6 +53,10 @@ class Drafter(struct.PyTreeNode):
         """The drafter with whatever is worth making once before generating. An engine calls this."""
         return self
 
+    def multiplied_weights(self, target: Target) -> Any:
+        """A pytree of the weights that a proposal multiplies by, from which `tree="auto"` prices it."""
+        return ()
+
     def empty_cache(self, pages: int, page_size: int) -> Any:
         """Storage laid out by the target's page table. Later requests reuse it uncleared."""
         return None

@@ -90,6 +90,9 @@ class DFlash(Drafter):
         weights = Weights(self.decoder, self.fc, self.context_kv, Projection(self._head(target)))
         return self.replace(eight_bit=convert_weights(weights, quantize, least_size))
 
+    def multiplied_weights(self, target: Target) -> Any:
+        return self.decoder, self._head(target)
+
     def empty_cache(self, pages: int, page_size: int) -> KVCache:
         return self.decoder.empty_cache(pages, page_size)
 

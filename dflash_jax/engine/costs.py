@@ -27,13 +27,15 @@ class Device(NamedTuple):
 
 
 # Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
-GPU = Device(3.0e12, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 40e-9, 1e-3, 6e-6)
+GPU = Device(3.0e12, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 6e-6)
 CPU = Device(27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6, 0, 0)
 
 # A block drafter runs no more rows than this, however large its tree.
 _DRAFTER_ROWS = 16
 # Attention reads the KV once for about this many nodes, and again, mostly from cache, for each as many more.
 _NODES_PER_SWEEP = 16
+# With more rows a layer takes more launches.
+_FUSED_ROWS = 64
 # The rounds that follow a stop in its dispatch are wasted.
 _LONGEST_BURST = 5
 
@@ -58,15 +60,15 @@ class Costs:
         pools = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, 1))
         (_, target_kv), (_, drafter_kv) = _count(pools.target), _count(pools.drafter)
         head = getattr(target, "head", target.embedding)
-        # An embedding is only looked up. The head is read whole, and by a drafter too if that has weights.
+        # An embedding is only looked up, unless it is the head too.
         verifying = _count(target) - _count(target.embedding) * (head is not target.embedding)
-        drafting = _count(drafter) + _count(head) * _count(drafter).any()
+        drafting = _count(drafter.multiplied_weights(target))
         return cls(
             GPU if on_gpu() else CPU,
             "bfloat16" if target.embedding.dtype == jnp.bfloat16 else "float32",
             Model(verifying[0], verifying[1], target.layer_count, target_kv),
             Model(drafting[0], drafting[1], target.layer_count * drafter_kv / max(target_kv, 1), drafter_kv),
-            len(jax.tree.leaves(target)) + 2 * len(jax.tree.leaves(drafter)),  # With an 8-bit copy.
+            len(jax.tree.leaves((target, drafter))),
         )
 
     def round_seconds(self, sequences: int, nodes: int, context: int) -> float:
@@ -86,7 +88,8 @@ class Costs:
         products = (reading**1.5 + multiplying**1.5) ** (1 / 1.5)  # They overlap, but not wholly.
         sweeps = (1 + math.ceil(nodes / _NODES_PER_SWEEP)) / 2
         attention = context * model.kv_bytes * sweeps / device.bytes_per_second
-        return products + attention + model.layers * (device.layer_seconds + rows * device.row_seconds)
+        launching = device.layer_seconds * (1 if rows <= _FUSED_ROWS else 1.4)
+        return products + attention + model.layers * (launching + rows * device.row_seconds)
 
 
 def _count(tree: Any) -> np.ndarray:

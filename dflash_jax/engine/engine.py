@@ -14,9 +14,9 @@ from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding.state import check_negative
 from dflash_jax.drafters import Drafter, NGram, load_drafter
-from dflash_jax.engine.costs import Costs
 from dflash_jax.engine.grammar import Grammars
 from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.plan import TreeOption
 from dflash_jax.engine.programs import Programs
 from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner
@@ -28,6 +28,7 @@ from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
 from pallas_kernels import Implementation
+from pallas_kernels.best_first import MAX_NODES
 
 type Prompt = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -66,7 +67,7 @@ class Engine:
         *,
         tokenizer: Any = None,
         generation_config: Mapping[str, Any] | None = None,
-        tree: int | Literal["auto"] | None = "auto",
+        tree: TreeOption = "auto",
         quantize: Literal["int8"] | None = None,
         pack: bool = False,
         accept_rule: AcceptRule = accept_equal,
@@ -82,12 +83,14 @@ class Engine:
             raise ValueError(f"a drafter object must subclass dflash_jax.Drafter, and {type(drafter)} does not")
         if not callable(accept_rule):
             raise ValueError(f"accept_rule must be a function, not {accept_rule!r}")
-        _check_form(quantize, pack)
+        _check_options(tree=tree, quantize=quantize, pack=pack)
         drafter.check(target)
         target = quantize_target(target) if quantize else pack_target(target) if pack else target
         for tap in drafter.taps:
             checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
-        self.target, self.drafter = target, drafter
+        # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
+        self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
+        self.target, self.drafter, self.accept_rule = target, drafter, accept_rule
         programs = Programs(target, drafter.prepare(target), accept_rule)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
@@ -104,13 +107,10 @@ class Engine:
         eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
         self._eos = [checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos]
         self._real_tokens = self.tokenizer.size if self.tokenizer else None
-        # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
-        tree = None if tree == "auto" and accept_rule is not accept_equal else tree
         self._runner = Runner(
             programs,
             self.limits,
-            Costs.of(target, drafter),
-            tree,
+            self.tree,
             eos_token_ids=self._eos,
             real_tokens=self._real_tokens,
             implementation=implementation,
@@ -138,7 +138,7 @@ class Engine:
         if drafter == "mtp":
             raise ValueError("drafter='mtp' needs a multi-token prediction head, which no supported target has")
         inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
-        _check_form(options.get("quantize"), options.get("pack", False))
+        _check_options(**options)
         checkpoint = Checkpoint.of(model)
         target = load_target(checkpoint, dtype=dtype, implementation=implementation)
         if drafter in ("auto", "ngram"):
@@ -293,7 +293,10 @@ class Engine:
         return [request.completion() for request in requests]
 
 
-def _check_form(quantize: Any, pack: Any) -> None:
+def _check_options(tree: Any = None, quantize: Any = None, pack: Any = False, **others: Any) -> None:
+    """Those that need no model."""
+    if tree not in ("auto", None):
+        checks.integer("tree, unless it is 'auto' or None,", tree, 1, MAX_NODES)
     if quantize not in (None, "int8"):
         raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
     if checks.flag("pack", pack) and quantize:

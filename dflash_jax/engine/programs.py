@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +20,7 @@ from dflash_jax.tree import Tree
 
 
 class Stage(NamedTuple):
-    """A grammar needs each draft on the host: "propose" gives the first, and each "verify" the next."""
+    """A grammar needs each draft on the host: "propose" gives one, and each "verify" the next of its size."""
 
     name: Literal["prefill", "rounds", "propose", "verify"]
     rows: int | None  # For each sequence: a prefill's chunk, or a tree's nodes. None is the drafter's own choice.
@@ -32,9 +32,10 @@ class Programs:
         self.target, self.drafter, self._accept_rule = target, drafter, accept_rule
         self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
 
-    def compile(self, state: DecodeState, stages: Iterable[Stage]) -> float:
+    def compile(self, state: DecodeState, stages: list[Stage]) -> float:
         """Readies the stages, side by side. Returns the seconds that took."""
         started = time.perf_counter()
+        stages = stages + [Stage("propose", stage.rows) for stage in stages if stage.name == "verify"]
         if not (missing := [stage for stage in stages if _key(state, stage) not in self._compiled]):
             return 0.0
         with ThreadPoolExecutor() as pool:

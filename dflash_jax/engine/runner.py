@@ -4,40 +4,26 @@ import collections
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from dflash_jax.decoding import Caches, DecodeState, propose
-from dflash_jax.drafters import Drafter
-from dflash_jax.engine.costs import Costs
+from dflash_jax.decoding import Caches, DecodeState
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.pacer import MOST_NODES, Pacer, node_counts
+from dflash_jax.engine.pacer import Pacer
+from dflash_jax.engine.plan import Plan, TreeOption
 from dflash_jax.engine.programs import Programs, Stage, read_report
 from dflash_jax.engine.request import Request
-from dflash_jax.models import Target
 from dflash_jax.sampling import SamplingParams, Status
-from dflash_jax.tree import Tree
 from pallas_kernels.backend import on_gpu
-
-# The host makes a mask for each node, while the device waits.
-_GRAMMAR_NODES = 16
 
 
 class Runner:
     """`sampler_options` go to `SamplerState.create`."""
 
-    def __init__(
-        self,
-        programs: Programs,
-        limits: Limits,
-        costs: Costs,
-        tree: int | Literal["auto"] | None,
-        **sampler_options: Any,
-    ) -> None:
-        self._costs, self._tree = costs, tree
+    def __init__(self, programs: Programs, limits: Limits, tree: TreeOption, **sampler_options: Any) -> None:
         self.programs, self.limits, self._sampler_options = programs, limits, sampler_options
         self.lock = threading.RLock()
         self._models = programs.target, programs.drafter
@@ -47,8 +33,7 @@ class Runner:
         # A CPU does the work on the host's own cores, so a round past the end would be pure loss.
         self._dispatch_ahead = 2 if on_gpu() else 1
         caches = jax.eval_shape(lambda: Caches.empty(*self._models, 1, limits.page_size))
-        # This also raises for a drafter or node count that cannot work, without compiling.
-        self._offered = jax.eval_shape(self._largest_draft, *self._models, self._state([], 1, caches)).tokens.shape[1]
+        self._plan = Plan.of(*self._models, self._state([], 1, caches), tree)
 
     def serve(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """Finishes the requests, yielding those that took part in each dispatch. The caller holds `lock` meanwhile."""
@@ -62,22 +47,8 @@ class Runner:
     def warmup(self, like: Request, batch: int, prompt_length: int) -> None:
         state = self._state([like], self.limits.batch_bucket(batch), self._pools())
         chunks = {self.limits.chunk_bucket(len(state.table.lengths), n) for n in range(1, prompt_length + 1)}
-        prefills = [Stage("prefill", chunk) for chunk in chunks]
-        self.programs.compile(state, prefills + self._round_stages(state, like.params.has_grammar))
-
-    def _largest_draft(self, target: Target, drafter: Drafter, state: DecodeState) -> Tree:
-        if self._tree != "auto":
-            return propose(target, drafter, state, self._tree)
-        offer = drafter.propose(state.caches.drafter, target, state.history(MOST_NODES))
-        return propose(target, drafter, state, min(offer.tokens.shape[-1], MOST_NODES))
-
-    def _round_stages(self, state: DecodeState, grammar: bool) -> list[Stage]:
-        sequences, auto = len(state.table.lengths), self._tree == "auto"
-        offered = min(self._offered, _GRAMMAR_NODES) if grammar else self._offered
-        counts: Sequence[Any] = node_counts(self._costs, sequences, offered) if auto else [self._tree]
-        if grammar:
-            return [Stage("propose", counts[-1]), Stage("verify", counts[-1])]
-        return [Stage("rounds", nodes, self._costs.burst(sequences, nodes or offered)) for nodes in counts]
+        rounds = self._plan.stages(len(state.table.lengths), like.params.has_grammar)
+        self.programs.compile(state, [Stage("prefill", chunk) for chunk in chunks] + rounds)
 
     def _divide(self, requests: Sequence[Request]) -> list[list[Request]]:
         """In order, into batches that fit `max_batch` and the pool."""
@@ -97,14 +68,14 @@ class Runner:
         self._owner = turn = object()
         state, grammar = self._state(batch, size, self._pools()), any(request.grammar for request in batch)
         chunk = self.limits.chunk_bucket(len(state.table.lengths), max(request.length for request in batch))
-        prefill, rounds = Stage("prefill", chunk), self._round_stages(state, grammar)
+        prefill, rounds = Stage("prefill", chunk), self._plan.stages(len(state.table.lengths), grammar)
         if seconds := self.programs.compile(state, [prefill, *rounds]):
             for request in call:
                 request.compile_seconds += seconds * request.running
 
-        pacer = Pacer(self._costs, len(state.table.lengths), batch, rounds)
+        pacer = Pacer(self._plan.costs, len(state.table.lengths), batch, rounds)
         # A grammar's masks need the last round's tokens.
-        schedule, ahead = self._dispatch(batch, state, prefill, rounds, pacer), 1 if grammar else self._dispatch_ahead
+        schedule, ahead = self._dispatch(batch, state, prefill, pacer), 1 if grammar else self._dispatch_ahead
         in_flight: collections.deque[tuple[Stage, Array]] = collections.deque()
         while self._owner is turn and (running := [request for request in batch if request.running]):
             in_flight.extend(itertools.islice(schedule, ahead - len(in_flight)))
@@ -118,7 +89,7 @@ class Runner:
             yield running
 
     def _dispatch(
-        self, batch: list[Request], state: DecodeState, prefill: Stage, rounds: list[Stage], pacer: Pacer
+        self, batch: list[Request], state: DecodeState, prefill: Stage, pacer: Pacer
     ) -> Iterator[tuple[Stage, Array]]:
         """Each turn dispatches one stage, and yields its report without waiting for it."""
 
@@ -136,18 +107,19 @@ class Runner:
         first_mask = _masks(batch, root, root, words)[:, 0]
         for _ in range(0, max(request.length for request in batch), prefill.rows or 1):
             yield prefill, advance(prefill, first_mask)[0]
-        if not any(request.grammar for request in batch):
-            while left > 0:
-                stage = pacer.choose()
-                left -= stage.rounds
+        tree: Any = None
+        proposed = None
+        while left > 0:
+            stage = pacer.choose()
+            left -= stage.rounds
+            if stage.name == "rounds":
                 yield stage, advance(stage)[0]
-            return
-        first, verify = rounds
-        tree = self.programs.run(first, state)
-        for _ in range(left):
+                continue
+            if stage != proposed:
+                tree = self.programs.run(Stage("propose", stage.rows), state)
             tokens, parents = jax.device_get((tree.tokens, tree.parents))
-            report, tree = advance(verify, tree, _masks(batch, tokens, parents, words))
-            yield verify, report
+            (report, tree), proposed = advance(stage, tree, _masks(batch, tokens, parents, words)), stage
+            yield stage, report
 
     def _pools(self) -> Caches:
         """The pools from the last batch, or new ones if an interrupt fell between donating and getting them back."""
