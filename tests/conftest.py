@@ -4,6 +4,7 @@ from pathlib import Path
 # Test workers share the GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import jax
 import numpy as np
 import pytest
 import tokenizers
@@ -18,6 +19,12 @@ TEMPLATE = (
     "<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant:{% if enable_thinking is false %}!{% endif %}{% endif %}"
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many engines compile the same programs."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
 
 
 @pytest.fixture(params=["xla", "triton"])

@@ -174,7 +174,7 @@ def test_bad_conversations_are_named(engine, conversation, options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tree": 17}, "tree.*from 1 to 16"),
+        ({"tree": 17}, "more nodes than the 16"),
         ({"tree": "big"}, "tree"),
         ({"max_batch": 0}, "max_batch"),
         ({"max_context": 129}, "model's limit of 128"),

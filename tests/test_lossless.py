@@ -113,7 +113,7 @@ def test_plain_rounds_keep_the_drafters_cache_whole(target, dflash):
     """The drafter observes them together, and one row finishes before the other."""
 
     def after(advance):
-        state = decoding.DecodeState.create(target, dflash, PROMPTS[:2], [greedy(3), greedy(9)])
+        state = decoding.DecodeState.create(target, dflash, PROMPTS[:2], [greedy(3, seed=0), greedy(9, seed=0)])
         return jax.jit(lambda state: advance(decoding.prefill(target, dflash, state, 16)[0]))(state)
 
     def one_by_one(state):
