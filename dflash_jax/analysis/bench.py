@@ -12,7 +12,7 @@ from dflash_jax.engine import Engine
 from dflash_jax.engine.engine import Prompt
 from dflash_jax.engine.text import Conversation
 from dflash_jax.sampling import CoinRule, SamplingParams
-from pallas_kernels import Implementation, Int8
+from pallas_kernels import Int8
 
 _NAMES = {Drafter: "plain", NGram: "n-gram"}
 _REHEARSAL_TOKENS = 32
@@ -25,7 +25,6 @@ def bench(
     *,
     batch: int = 1,
     negative_prompt: Prompt | Conversation | None = None,
-    implementation: Implementation = None,
     **options: Any,
 ) -> BenchReport:
     """Runs the prompts with plain decoding, with n-gram drafts and with `engine`. Print the result for a table.
@@ -36,7 +35,6 @@ def bench(
         params: None takes the model's own. Prompt i takes the seed plus i.
         batch: How many prompts run together, in their order.
         negative_prompt: For guidance: what every prompt is steered away from.
-        implementation: The other two decoders' sampler. Give it if `engine` was given one.
         **options: For the chat template, such as `enable_thinking=False`.
     """
     workload = Workload.create(engine, prompts, params, batch, negative_prompt, options)
@@ -49,7 +47,7 @@ def bench(
             drafter,
             tokenizer=engine.tokenizer,
             generation_config=engine.generation_config,
-            implementation=implementation,
+            implementation=engine.implementation,
             **workload.sizes(engine.limits),
         )
 

@@ -21,12 +21,5 @@ class Bench(JobFlags):
         if self.sampling.logprobs:
             raise ValueError("bench prints no completions, so --logprobs has no effect")
         engine, prompts, params, negative = self.load(max_batch=checks.integer("--batch", self.batch, 1))
-        report = bench(
-            engine,
-            list(prompts.values()),
-            params,
-            batch=self.batch,
-            negative_prompt=negative,
-            implementation=self.engine.implementation,
-        )
+        report = bench(engine, list(prompts.values()), params, batch=self.batch, negative_prompt=negative)
         print(json.dumps(dataclasses.asdict(report)) if self.json else report)

@@ -90,7 +90,7 @@ class Engine:
             checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
         # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
         self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
-        self.target, self.drafter, self.accept_rule = target, drafter, accept_rule
+        self.target, self.drafter, self.accept_rule, self.implementation = target, drafter, accept_rule, implementation
         programs = Programs(target, drafter.prepare(target), accept_rule)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
