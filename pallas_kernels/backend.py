@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jax.extend.backend import get_backend
 
 type Implementation = Literal["triton", "xla"] | None
 type Ref = Any
@@ -30,6 +31,13 @@ def on_gpu() -> bool:
 def small_shared_memory() -> bool:
     """Whether the card has less than the 227 KiB a block that the H100's tiles assume."""
     return on_gpu() and not 90 <= triton.get_gpu_info().compute_capability < 110
+
+
+def runs_mosaic() -> bool:
+    """Whether the card is a Hopper under CUDA 13. Some ptxas releases of CUDA 12 miscompile Mosaic's attention."""
+    return (
+        on_gpu() and triton.get_gpu_info().compute_capability == 90 and "cuda 12" not in get_backend().platform_version
+    )
 
 
 def uses_triton(implementation: Implementation) -> bool:
@@ -84,6 +92,12 @@ def block(index: int | Array, size: int, total: int, together: int = 1) -> tuple
 def load(ref: Ref, mask: Array | None = None, other: float = 0) -> Array:
     """Reads `ref`, with `other` where `mask` is false."""
     return triton.load(ref, mask=mask, other=None if mask is None else jnp.asarray(other, ref.dtype))
+
+
+def load_tile(ref: Ref, rows: Any, has_row: Array, index: Array, size: int) -> Array:
+    """Block `index` of a matrix's columns, for a slice of its rows."""
+    columns, has_column = block(index, size, ref.shape[1])
+    return load(ref.at[rows, columns], has_row[:, None] & has_column[None, :])
 
 
 def precision(dtype: Any) -> lax.Precision | None:

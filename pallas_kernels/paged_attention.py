@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Float32, Int32
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.merge import merge_attention
+from pallas_kernels.prefill_attention import prefill_attention, suits
 
 # Finite, so that a row that has seen no key yet never computes inf - inf.
 _NO_SCORE = -1e30
@@ -94,7 +95,11 @@ def paged_attention(
     if isinstance(layer, int) and not 0 <= layer < len(key_pages):
         raise ValueError(f"layer {layer} is outside the pool's {len(key_pages)} layers")
     attend = _triton if backend.uses_triton(implementation) else _reference
-    return attend(operands, rule, jnp.dtype(out_dtype or queries.dtype))
+    dtype = jnp.dtype(out_dtype or queries.dtype)
+    plain_chunk = rule.causal and window is None and keys is not None and dtype == queries.dtype
+    if implementation is None and plain_chunk and suits(queries, key_pages):
+        return prefill_attention(*operands[:9], rule.scale)
+    return attend(operands, rule, dtype)
 
 
 def _check(x: _Operands, rule: _Rule) -> None:

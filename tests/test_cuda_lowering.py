@@ -26,7 +26,8 @@ def test_attention(new, dim, page_size, window, card):
     floats = [(1, new, 32, dim), (1, new, 8, dim), (1, new, 8, dim), pool, pool]
     shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in floats]
     shapes += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1, 64), (1,)]]
-    assert "xla.gpu.triton" in lower(functools.partial(paged_attention, window=window), *shapes, card=card)
+    kernel = "mosaic_gpu" if (card, new, window) == ("NVIDIA H100", 1024, None) else "xla.gpu.triton"
+    assert kernel in lower(functools.partial(paged_attention, window=window), *shapes, card=card)
 
 
 @pytest.mark.parametrize("card", ["NVIDIA H100", "NVIDIA L4"])

@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 from dflash_jax.attention import KVCache, PageTable, merge_attention, paged_attention
-from pallas_kernels.backend import on_gpu
+from pallas_kernels.backend import on_gpu, runs_mosaic
 from tests.doubles import relative_error
 
 
@@ -104,6 +105,16 @@ def test_the_widest_prefill_tiles(new, dim):
     check("triton", [333, 0], new, counts=[new, new - 77], group=8, dim=dim, page_size=128, dtype="bfloat16")
 
 
+@pytest.mark.parametrize(("dim", "page_size"), [(64, 256), (128, 128)])
+def test_the_hopper_prefill_kernel(monkeypatch, capfd, dim, page_size):
+    if on_gpu() and not runs_mosaic():
+        pytest.skip("needs a Hopper")
+    monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "suits", lambda *arrays: True)
+    lengths, counts = [0, 400, 256, 77], [384, 200, 1, 0]
+    check(None, lengths, 384, counts=counts, dim=dim, page_size=page_size, dtype="bfloat16")
+    assert "RACE" not in capfd.readouterr().out  # The interpreter prints any that it finds.
+
+
 @pytest.mark.skipif(not on_gpu(), reason="needs 9 GiB")
 def test_pools_past_32_bit_offsets():
     """Each pool is just over 2**31 elements and 2**32 bytes."""
@@ -118,6 +129,11 @@ def test_pools_past_32_bit_offsets():
         output, _ = cache.attend(table.advance(counts), layer, queries)
         np.testing.assert_array_equal(output[0], output[1])
         assert relative_error(output[1], expected) < 6e-3
+
+    chunk = jnp.tile(kv[0, 0, :, :64], (1, 16, 1, 1))
+    whole_pages = table.advance(jnp.full(2, 128))
+    output, wanted = (cache.attend(whole_pages, 1, chunk, chunk, chunk, implementation=how)[0] for how in (None, "xla"))
+    assert relative_error(output[1], wanted[0]) < 6e-3
 
 
 def test_two_halves_merge_into_the_whole(implementation):

@@ -1,0 +1,267 @@
+"""Causal attention of long chunks on Hopper, in Mosaic GPU. Unlike Triton, it can overlap softmax with the products."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as gpu
+from jaxtyping import BFloat16, Float32, Int32
+
+from pallas_kernels import backend
+from pallas_kernels.backend import Ref
+
+# A program takes one block of a head's queries, a half for each of two warpgroups, and keys a block at a time.
+BLOCK, _HALF = 128, 64
+_SLOTS = 2
+# With fewer, the Triton kernel fills the chip by splitting the keys.
+_LEAST_PROGRAMS = 100
+
+
+class _Stream(NamedTuple):
+    """Where keys, or values, come from."""
+
+    pages: Any
+    last: Any  # Each sequence's last, partial block of committed tokens.
+    new: Any
+
+
+class _Ring(NamedTuple):
+    """Blocks in shared memory. Step i uses slot i % _SLOTS."""
+
+    blocks: Any
+    filled: Any
+    emptied: Any
+
+    def await_slot(self, step: Array) -> None:
+        pl.when(step >= _SLOTS)(lambda: gpu.barrier_wait(self.emptied.at[lax.rem(step, _SLOTS)]))
+
+    def fill(self, step: Array, source: Ref) -> None:
+        self.await_slot(step)
+        slot = lax.rem(step, _SLOTS)
+        gpu.copy_gmem_to_smem(source, self.blocks.at[slot], self.filled.at[slot])
+
+    def take(self, step: Array) -> Ref:
+        gpu.barrier_wait(self.filled.at[lax.rem(step, _SLOTS)])
+        return self.blocks.at[lax.rem(step, _SLOTS)]
+
+    def release(self, step: Array) -> None:
+        gpu.barrier_arrive(self.emptied.at[lax.rem(step, _SLOTS)])
+
+
+class _Work(NamedTuple):
+    """A program's steps: its own block, the last committed one if partial, then the rest, which need no mask."""
+
+    sequence: Array
+    head: Array
+    block: Array
+    new_rows: Array
+    length: Array
+
+    @property
+    def masked_steps(self) -> Array:
+        return 1 + (lax.rem(self.length, BLOCK) > 0).astype(jnp.int32)
+
+    @property
+    def steps(self) -> Array:
+        return 1 + pl.cdiv(self.length, BLOCK) + self.block * (self.block * BLOCK < self.new_rows)
+
+
+def suits(queries: Array, key_pages: Array) -> bool:
+    """Whether the kernel takes these shapes, and is the faster one for them."""
+    batch, new, heads, dim = queries.shape
+    fits = queries.dtype == jnp.bfloat16 and dim in (64, 128) and new % BLOCK == key_pages.shape[3] % BLOCK == 0
+    return fits and batch * heads * new // BLOCK >= _LEAST_PROGRAMS and backend.runs_mosaic()
+
+
+@jax.jit(static_argnames="scale")
+def prefill_attention(
+    queries: BFloat16[Array, "batch new heads dim"],
+    keys: BFloat16[Array, "batch new kv_heads dim"],
+    values: BFloat16[Array, "batch new kv_heads dim"],
+    key_pages: BFloat16[Array, "layers pages kv_heads page_size dim"],
+    value_pages: BFloat16[Array, "layers pages kv_heads page_size dim"],
+    page_table: Int32[Array, "batch width"],
+    lengths: Int32[Array, " batch"],
+    counts: Int32[Array, " batch"],
+    layer: Int32[Array, " 1"],
+    scale: float,
+) -> tuple[BFloat16[Array, "batch new heads dim"], Float32[Array, "batch new heads"]]:
+    """`paged_attention` with `causal=True`, where the chunk and the page size are multiples of `BLOCK`."""
+    batch, new, heads, dim = queries.shape
+    # Copies move whole blocks, and a weight of 0 would not hide a NaN among the values.
+    values = jnp.where(jnp.arange(new)[:, None, None] < counts[:, None, None, None], values, 0)
+    streams = tuple(
+        _Stream(pool, _last_block(pool, page_table, lengths, layer), rows)
+        for pool, rows in ((key_pages, keys), (value_pages, values))
+    )
+
+    def shared(*shape: int) -> Any:
+        layout = gpu.TilingTransform((8, 64)), gpu.SwizzleTransform(128)  # type: ignore[abstract]
+        return gpu.SMEM(shape, jnp.bfloat16, transforms=layout)
+
+    barriers = functools.partial(gpu.Barrier, num_barriers=_SLOTS)
+    ring = _Ring(shared(_SLOTS, BLOCK, dim), barriers(), barriers(num_arrivals=2))
+    output, lse = gpu.kernel(
+        functools.partial(_kernel, scale=scale * math.log2(math.e)),
+        out_type=(queries, jax.ShapeDtypeStruct((batch, heads, new), jnp.float32)),
+        scratch_types=(shared(2, _HALF, dim), gpu.Barrier(num_barriers=2), (ring, ring)),
+        grid=(batch, new // BLOCK, heads),
+        grid_names=("sequence", "block", "head"),
+        num_threads=3,
+        thread_name="warpgroup",
+        kernel_name="prefill_attention",
+        compiler_params=gpu.CompilerParams(approx_math=True, lowering_semantics=gpu.LoweringSemantics.Lane),
+        interpret=None if backend.on_gpu() else gpu.InterpretGPUParams(detect_races=True),
+    )(queries, streams, page_table, lengths, counts, layer)
+    return output, jnp.where(jnp.arange(new)[:, None] < counts[:, None, None], lse.swapaxes(1, 2), -jnp.inf)
+
+
+def _last_block(pool: Array, page_table: Array, lengths: Array, layer: Array) -> Array:
+    """With zeros past each length."""
+    (_, pages, kv_heads, page_size, dim), lengths = pool.shape, lengths[:, None]
+    page = layer * pages + jnp.take_along_axis(page_table, lengths // page_size, axis=1, mode="clip")
+    first = (page * kv_heads + jnp.arange(kv_heads)) * page_size + lengths % page_size
+    blocks = jnp.take(pool.reshape(-1, BLOCK, dim), first // BLOCK, axis=0, mode="clip")
+    return jnp.where(jnp.arange(BLOCK)[:, None] < lengths[..., None, None] % BLOCK, blocks, 0)
+
+
+def _kernel(
+    queries: Ref,
+    streams: tuple[_Stream, ...],
+    page_table: Ref,
+    lengths: Ref,
+    counts: Ref,
+    layer: Ref,
+    output: Ref,
+    lse: Ref,
+    halves: Ref,
+    loaded: Ref,
+    rings: tuple[_Ring, _Ring],
+    *,
+    scale: float,
+) -> None:
+    sequence, order, head, half = map(lax.axis_index, ("sequence", "block", "head", "warpgroup"))
+    # Late blocks have the most keys, so they start first.
+    block, count = queries.shape[1] // BLOCK - 1 - order, counts[sequence]
+    work = _Work(sequence, head, block, count, lengths[sequence] * (block * BLOCK < count))
+
+    @pl.when(half == 2)
+    def fetch() -> None:
+        gpu.set_max_registers(24, action="decrease")
+        _fetch(work, streams, rings, page_table, layer[0], lax.div(head, queries.shape[2] // streams[0].new.shape[2]))
+
+    @pl.when(half < 2)
+    def attend() -> None:
+        gpu.set_max_registers(240, action="increase")
+        first, own = block * BLOCK + half * _HALF, halves.at[half]
+        gpu.copy_gmem_to_smem(queries.at[sequence, pl.ds(first, _HALF), head], own, loaded.at[half])
+        gpu.barrier_wait(loaded.at[half])
+        top, total, weighted = _attend(work, own, *rings, half * _HALF, scale)
+        real = first + _index(weighted, 0) < count
+        own[...] = jnp.where(real, weighted * _across(1 / total, weighted), 0).astype(own.dtype)
+        gpu.commit_smem()
+        gpu.copy_smem_to_gmem(own, output.at[sequence, pl.ds(first, _HALF), head])
+        lse[sequence, head, pl.ds(first, _HALF)] = top * math.log(2) + jnp.log(total)
+        gpu.wait_smem_to_gmem(0)
+
+
+def _fetch(
+    work: _Work, streams: tuple[_Stream, ...], rings: tuple[_Ring, ...], page_table: Ref, layer: Array, kv_head: Array
+) -> None:
+    sequence, whole, page_size = work.sequence, lax.div(work.length, BLOCK), streams[0].pages.shape[3]
+
+    def fill(step: Array, sources: list[Ref]) -> None:
+        for ring, source in zip(rings, sources, strict=True):
+            ring.fill(step, source)
+
+    def new(block: Array) -> list[Ref]:
+        return [each.new.at[sequence, pl.ds(block * BLOCK, BLOCK), kv_head] for each in streams]
+
+    def committed(block: Array) -> list[Ref]:
+        page, slot = page_table[sequence, lax.div(block * BLOCK, page_size)], lax.rem(block * BLOCK, page_size)
+        return [each.pages.at[layer, page, kv_head, pl.ds(slot, BLOCK)] for each in streams]
+
+    start = work.masked_steps
+    fill(jnp.int32(0), new(work.block))
+    pl.when(start > 1)(lambda: fill(jnp.int32(1), [each.last.at[sequence, kv_head] for each in streams]))
+    pl.loop(start, start + whole)(lambda step: fill(step, committed(step - start)))
+    pl.loop(start + whole, work.steps)(lambda step: fill(step, new(step - start - whole)))
+    for ring in rings:  # A barrier must not end with arrivals that nobody awaited.
+        pl.loop(work.steps, work.steps + _SLOTS)(ring.await_slot)
+
+
+def _attend(work: _Work, queries: Ref, keys: _Ring, values: _Ring, first: Array, scale: float) -> list[Array]:
+    """Each row's top score in base 2, the sum of its weights, and its weighted values."""
+    scores_like = gpu.ACC((_HALF, BLOCK), jnp.float32)
+
+    def weigh(scores: Array, top: Array) -> tuple[Array, ...]:
+        weights = jnp.exp2(scores * scale - _across(top, scores))
+        return top, weights.sum(axis=1), weights
+
+    def begin(step: Array, scores_ref: Ref) -> tuple[Array, ...]:
+        gpu.wgmma(scores_ref, queries, keys.take(step).transpose((1, 0)))
+        scores = scores_ref[...]
+        keys.release(step)
+        scores = jnp.where(_index(scores, 1) <= first + _index(scores, 0), scores, -jnp.inf)
+        return weigh(scores, scores.max(axis=1) * scale)
+
+    def absorb(masked: bool, step: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        """This step's softmax runs while the last step's weights multiply their values."""
+        top, total, last_weights, so_far = carry
+        key_block, value_block = keys.take(step), values.take(step - 1)
+
+        def softmax(scores_ref: Ref) -> tuple[Array, ...]:
+            scores = gpu.wgmma_accumulator_load(scores_ref, wait_n=1)
+            keys.release(step)
+            if masked:
+                scores = jnp.where(_index(scores, 1) < lax.rem(work.length, BLOCK), scores, -jnp.inf)
+            return lax.optimization_barrier(weigh(scores, jnp.maximum(top, scores.max(axis=1) * scale)))
+
+        def overlap(scores_ref: Ref) -> tuple[Any, Array]:
+            gpu.wgmma(scores_ref, queries, key_block.transpose((1, 0)))
+            return _add_product(so_far, last_weights, value_block, meanwhile=lambda: softmax(scores_ref))
+
+        (new_top, mass, weights), weighted = pl.run_scoped(overlap, scores_like)
+        values.release(step - 1)
+        decay = jnp.exp2(top - new_top)
+        return new_top, total * decay + mass, weights.astype(queries.dtype), weighted * _across(decay, weighted)
+
+    top, total, weights = pl.run_scoped(functools.partial(begin, jnp.int32(0)), scores_like)
+    carry = top, total, weights.astype(queries.dtype), gpu.layout_cast(jnp.zeros(queries.shape), gpu.Layout.WGMMA)
+    carry = lax.fori_loop(1, work.masked_steps, functools.partial(absorb, True), carry)
+    top, total, weights, so_far = lax.fori_loop(work.masked_steps, work.steps, functools.partial(absorb, False), carry)
+    _, weighted = _add_product(so_far, weights, values.take(work.steps - 1), meanwhile=tuple)
+    values.release(work.steps - 1)
+    return [top, total, weighted]
+
+
+def _add_product(total: Array, left: Array, right: Ref, meanwhile: Callable[[], Any]) -> tuple[Any, Array]:
+    """What `meanwhile` returns, and `total + left @ right`."""
+    if not backend.on_gpu():  # The interpreter has no products from registers.
+        product = backend.dot(left, right[...])
+        gpu.wgmma_wait(0)
+        gpu.commit_smem()
+        return meanwhile(), total + product
+
+    def accumulate(ref: Ref) -> tuple[Any, Array]:
+        ref[...] = total
+        gpu.wgmma(ref, left, right)
+        return meanwhile(), ref[...]
+
+    return pl.run_scoped(accumulate, gpu.ACC((len(left), right.shape[1]), jnp.float32))
+
+
+def _index(like: Array, axis: int) -> Array:
+    iota = (
+        functools.partial(gpu.broadcasted_iota, layout=gpu.Layout.WGMMA) if backend.on_gpu() else lax.broadcasted_iota
+    )
+    return iota(jnp.int32, like.shape, axis)
+
+
+def _across(by_row: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(by_row, like.shape, [0])
