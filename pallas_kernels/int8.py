@@ -1,10 +1,11 @@
 """8-bit weights, which a kernel widens as it multiplies."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int16
 
@@ -42,16 +43,27 @@ class Int8(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.words.shape[0], 2 * self.words.shape[1]
 
-    def integers(self, dtype: DTypeLike) -> Float[Array, "fan_out fan_in"]:
-        """The matrix before its scales."""
-        return jnp.concatenate(_bytes(self.words, dtype), axis=1)
+    def takes(self, dtype: DTypeLike) -> DTypeLike:
+        return dtype
 
+    def matrix(self, dtype: DTypeLike) -> tuple[Float[Array, "fan_out fan_in"], Float32[Array, " fan_out"]]:
+        return jnp.concatenate(_bytes(self.words, dtype), axis=1), self.scales
 
-def widen(words: Int16[Array, "*shape"], dtype: DTypeLike) -> list[Float[Array, "*shape"]]:
-    """The low and the high bytes, inside a kernel."""
-    if dtype == jnp.bfloat16 and backend.on_gpu():
-        return [backend.assembly(_WIDEN.format(shift=shift), [words], dtype) for shift in (0, 8)]
-    return _bytes(words, dtype)
+    def steps(self, size: int) -> int:
+        return pl.cdiv(self.words.shape[1], size)
+
+    def columns(self, step: Array, size: int) -> list[tuple[Any, Array]]:
+        low, present = backend.block(step, size, self.words.shape[1])
+        return [(low, present), (pl.ds(low.start + self.words.shape[1], size), present)]
+
+    def tiles(self, outputs: Any, has_output: Array, step: Array, size: int, dtype: DTypeLike) -> list[Array]:
+        words = backend.load_tile(self.words, outputs, has_output, step, size)
+        if dtype == jnp.bfloat16 and backend.on_gpu():
+            return [backend.assembly(_WIDEN.format(shift=shift), [words], dtype) for shift in (0, 8)]
+        return _bytes(words, dtype)
+
+    def corrections(self, outputs: Any, has_output: Array) -> tuple[Array, None]:
+        return backend.load(self.scales.at[outputs], has_output), None
 
 
 def _bytes(words: Array, dtype: DTypeLike) -> list[Array]:

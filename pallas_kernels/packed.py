@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import BFloat16, Float, Int32, UInt16
+from jax.typing import DTypeLike
+from jaxtyping import BFloat16, Int32, UInt16
 
 from pallas_kernels import backend
 
@@ -75,25 +76,33 @@ class Packed:
         bits = bits.at[at].set((values >> 16).astype(jnp.uint16), mode="drop")
         return lax.bitcast_convert_type(bits[:, : self.shape[1]], jnp.bfloat16)
 
-    def tiles(self, outputs: Any, step: Array) -> list[Array]:
-        """In a kernel: four groups of columns from `4 * step` on, before `scales` and without exceptions."""
+    def takes(self, dtype: DTypeLike) -> DTypeLike:
+        return "bfloat16"
+
+    def matrix(self, dtype: DTypeLike) -> tuple[BFloat16[Array, "fan_out fan_in"], None]:
+        return self.unpack(), None
+
+    def steps(self, size: int) -> int:
+        return len(self.words) // 3
+
+    def columns(self, step: Array, size: int) -> list[tuple[Any, Array]]:
+        return [backend.block(4 * step + group, GROUP, self.shape[1], together=4) for group in range(4)]
+
+    def tiles(self, outputs: Any, has_output: Array, step: Array, size: int, dtype: DTypeLike) -> list[Array]:
         words = [self.words[3 * step + plane, outputs, :] for plane in range(3)]
         if not backend.on_gpu():
             return [lax.bitcast_convert_type(_raise(codes, _LIFT), jnp.bfloat16) for codes in _codes(*words)]
         own = [backend.assembly(_OWN, [each], jnp.bfloat16) for each in words]
         return [*own, backend.assembly(_SHARED, words, jnp.bfloat16)]
 
-    def scales(self, outputs: Any) -> Float[Array, " outputs"]:
-        return lax.bitcast_convert_type(self.bases[outputs] + (127 - _LIFT) << 23, jnp.float32)
-
-    def listed(self, outputs: Any) -> tuple[Array, Array, Array]:
-        """In a kernel: the rows within `outputs`, the columns and the values of the exceptions there."""
+    def corrections(self, outputs: Any, has_output: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        scales = lax.bitcast_convert_type(self.bases[outputs] + (127 - _LIFT) << 23, jnp.float32)
         length = self.exceptions.shape[1] * LIST_ROWS // self.words.shape[1]
         index = jnp.arange(outputs.size // LIST_ROWS * length)
         places, values = (self.exceptions[part, lax.div(outputs.start, LIST_ROWS) * length + index] for part in (0, 1))
         places = jnp.maximum(places, 0)
         rows = lax.div(index, length) * LIST_ROWS + lax.rem(places, LIST_ROWS)
-        return rows, lax.div(places, LIST_ROWS), lax.bitcast_convert_type(values, jnp.float32)
+        return scales, (rows, lax.div(places, LIST_ROWS), lax.bitcast_convert_type(values, jnp.float32))
 
 
 def _codes(first: Array, second: Array, third: Array) -> list[Array]:

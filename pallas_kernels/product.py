@@ -11,11 +11,10 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import backend
-from pallas_kernels.int8 import Int8, widen
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed
 from pallas_kernels.tiles import Tiles, launch_bound
-from pallas_kernels.weights import Weight
+from pallas_kernels.weights import Weight, form_of
 
 _CPU_FEW_ROWS = 32
 
@@ -35,8 +34,7 @@ class Product(NamedTuple):
         for name, array, shape in zip(x._fields[1:], x[1:], ((fan_out, fan_in), (fan_in,), (fan_out,)), strict=True):
             if array is not None and array.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-        dtype = inputs.dtype if isinstance(weight, Int8) else "bfloat16" if isinstance(weight, Packed) else weight.dtype
-        if inputs.dtype != dtype:
+        if inputs.dtype != (dtype := form_of(weight).takes(inputs.dtype)):
             raise ValueError(f"inputs are {inputs.dtype} but the weight is {dtype}")
         return x._replace(inputs=inputs.reshape(math.prod(inputs.shape[:-1]), fan_in))
 
@@ -51,9 +49,8 @@ class Product(NamedTuple):
 
     def whole(self, eps: float, dtype: DTypeLike) -> Array:
         """By XLA, in float32 but perhaps rounded to `dtype` on the way."""
-        inputs, quantized = self.normed(eps).inputs, isinstance(self.weight, Int8)
-        weight = self.weight.integers(inputs.dtype) if quantized else self.weight
-        weight = weight.unpack() if isinstance(weight, Packed) else weight
+        inputs = self.normed(eps).inputs
+        weight, scales = form_of(self.weight).matrix(inputs.dtype)
         multiply = functools.partial(
             jnp.einsum, precision=backend.precision(inputs.dtype), preferred_element_type=dtype
         )
@@ -62,21 +59,22 @@ class Product(NamedTuple):
             product = lax.optimization_barrier(multiply("oi,ir->or", weight, lax.optimization_barrier(inputs.T))).T
         else:
             product = multiply("ri,oi->ro", inputs, weight)
-        product = product.astype(jnp.float32) * self.weight.scales if quantized else product.astype(jnp.float32)
+        product = product.astype(jnp.float32) if scales is None else product.astype(jnp.float32) * scales
         return product if self.bias is None else product + self.bias
 
     def blocks(
         self, row_block: Array, firsts: list[Array], has_output: Array, eps: float, tiles: Tiles, split: Any = 0
     ) -> list[Array]:
         """In a kernel: a float32 [rows, outputs] block from each of the weight's rows `firsts`, over one split."""
-        (rows, fan_in), weight = self.inputs.shape, self.weight
+        (rows, fan_in), weight = self.inputs.shape, form_of(self.weight)
         row, has_row = backend.block(row_block, tiles.rows, rows)
         outputs = [pl.ds(first, tiles.outputs) for first in firsts]
 
         def accumulate(turn: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             (parts, gram), step = sums, turn * tiles.splits + split
             busy, step = (step < steps, jnp.minimum(step, steps - 1)) if steps % tiles.splits else (True, step)
-            for columns, has_input, weights in self._tiles(outputs, has_output, step, tiles.inputs):
+            loaded = [weight.tiles(each, has_output, step, tiles.inputs, self.inputs.dtype) for each in outputs]
+            for (columns, has_input), *weights in zip(weight.columns(step, tiles.inputs), *loaded, strict=True):
                 inputs = backend.load(self.inputs.at[row, columns], has_row[:, None] & has_input[None, :] & busy)
                 if self.gain is not None:
                     # The norm never touches the inputs, so they go straight from memory to the tensor cores:
@@ -90,8 +88,7 @@ class Product(NamedTuple):
         def finisher(output: Any) -> Callable[[Array], Array]:
             """Loads what follows the loop now, so that the loop hides the wait."""
             bias = None if self.bias is None else backend.load(self.bias.at[output], has_output).astype(jnp.float32)
-            scales = backend.load(weight.scales.at[output], has_output) if isinstance(weight, Int8) else None
-            scales, listed = (weight.scales(output), weight.listed(output)) if packed else (scales, None)
+            scales, listed = weight.corrections(output, has_output)
 
             def finish(part: Array) -> Array:
                 part = part if scales is None else part * scales[:, None]
@@ -101,9 +98,7 @@ class Product(NamedTuple):
 
             return finish
 
-        packed = isinstance(weight, Packed)
-        finishers = [finisher(output) for output in outputs]
-        steps = pl.cdiv(fan_in, tiles.inputs * (4 if packed else 2 if isinstance(weight, Int8) else 1))
+        finishers, steps = [finisher(output) for output in outputs], weight.steps(tiles.inputs)
         # Every split takes as many turns, some of them idle: with bounds that vary, ptxas serialises the products.
         turns = pl.cdiv(steps, tiles.splits)
         parts = [jnp.zeros((tiles.outputs, tiles.rows), jnp.float32) for _ in outputs]
@@ -113,20 +108,6 @@ class Product(NamedTuple):
             squares = jnp.where(index[:, None] == index[None, :], gram, 0.0).sum(axis=0)
             parts = [part * lax.rsqrt(squares / fan_in + eps)[None, :] for part in parts]
         return [finish(part) for finish, part in zip(finishers, parts, strict=True)]
-
-    def _tiles(self, outputs: list[Any], has_output: Array, step: Array, size: int) -> list[tuple[Any, Array, Any]]:
-        """One step's groups of columns: each one's slice, which of them exist, and its weights for each output."""
-        weight = self.weight
-        if isinstance(weight, Packed):
-            groups = zip(*(weight.tiles(each, step) for each in outputs), strict=True)
-            return [(*backend.block(4 * step + at, size, weight.shape[1], 4), each) for at, each in enumerate(groups)]
-        words = weight.words if isinstance(weight, Int8) else weight
-        span, present = backend.block(step, size, words.shape[1])
-        loaded = [backend.load(words.at[each, span], has_output[:, None] & present[None, :]) for each in outputs]
-        if not isinstance(weight, Int8):
-            return [(span, present, loaded)]
-        halves = zip(*(widen(each, self.inputs.dtype) for each in loaded), strict=True)
-        return [(pl.ds(span.start + at * words.shape[1], size), present, each) for at, each in enumerate(halves)]
 
     def _exceptions(self, row: Any, has_row: Array, listed: tuple[Array, ...], size: int, wanted: Any) -> Array:
         """The product with a sparse matrix, as a dense one over just the columns that it uses."""

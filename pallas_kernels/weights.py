@@ -1,14 +1,66 @@
 """The forms that a weight matrix can take."""
 
+from typing import Any, NamedTuple, Protocol
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int32
 
+from pallas_kernels import backend
 from pallas_kernels.int8 import Int8
 from pallas_kernels.packed import Packed
 
 type Weight = Float[Array, "fan_out fan_in"] | Int8 | Packed
+
+
+class Form(Protocol):
+    """What a product needs of a weight. A kernel takes it in steps, each of one or more groups of `size` columns."""
+
+    def takes(self, dtype: DTypeLike) -> DTypeLike:
+        """The dtype that inputs must have, which is `dtype` if that will do."""
+
+    def matrix(self, dtype: DTypeLike) -> tuple[Array, Array | None]:
+        """For XLA: the whole matrix, and any scale that each of its rows still lacks."""
+
+    def steps(self, size: int) -> int: ...
+
+    def columns(self, step: Array, size: int) -> list[tuple[Any, Array]]:
+        """Each group's slice, and which of its columns exist."""
+
+    def tiles(self, outputs: Any, has_output: Array, step: Array, size: int, dtype: DTypeLike) -> list[Array]:
+        """Each group's weights for a slice of the rows, before their `corrections`."""
+
+    def corrections(self, outputs: Any, has_output: Array) -> tuple[Array | None, tuple[Array, Array, Array] | None]:
+        """Any scales of those rows, and the row within them, column and value of any weights that tiles leave out."""
+
+
+class _Plain(NamedTuple):
+    array: Any
+
+    def takes(self, dtype: DTypeLike) -> DTypeLike:
+        return self.array.dtype
+
+    def matrix(self, dtype: DTypeLike) -> tuple[Array, None]:
+        return self.array, None
+
+    def steps(self, size: int) -> int:
+        return pl.cdiv(self.array.shape[1], size)
+
+    def columns(self, step: Array, size: int) -> list[tuple[Any, Array]]:
+        return [backend.block(step, size, self.array.shape[1])]
+
+    def tiles(self, outputs: Any, has_output: Array, step: Array, size: int, dtype: DTypeLike) -> list[Array]:
+        return [backend.load_tile(self.array, outputs, has_output, step, size)]
+
+    def corrections(self, outputs: Any, has_output: Array) -> tuple[None, None]:
+        return None, None
+
+
+def form_of(weight: Weight) -> Form:
+    return weight if isinstance(weight, Int8 | Packed) else _Plain(weight)
 
 
 def quantize(weight: Weight) -> Int8:

@@ -23,7 +23,8 @@ def normalised(x, gain):
 def rounded(weight):
     """In 8 bits, and the values that those stand for."""
     small = Int8.of(weight)
-    return small, np.asarray(small.integers(jnp.float32), float) * np.asarray(small.scales)[:, None]
+    integers, scales = small.matrix(jnp.float32)
+    return small, np.asarray(integers, float) * np.asarray(scales)[:, None]
 
 
 def packed_with_outliers(weight):
