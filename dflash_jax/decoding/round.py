@@ -9,7 +9,7 @@ from jaxtyping import Int32
 
 from dflash_jax import checks, sampling
 from dflash_jax.decoding.state import DecodeState
-from dflash_jax.drafters import Committed, Drafter
+from dflash_jax.drafters import Committed, Drafter, History
 from dflash_jax.models import Pending, Target
 from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal
 from dflash_jax.tree import Tree, pick
@@ -35,10 +35,9 @@ def prefill(
     return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, path=None), verdict
 
 
-def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | None = None) -> Tree:
-    """A tree of `nodes` nodes, or the drafter's own choice: for DFlash, its whole block as a chain."""
-    history = state.history(nodes if nodes is None else checks.integer("tree, a node count,", nodes, 1, MAX_NODES))
-    tree = (Drafter() if nodes == 1 else drafter).propose(state.caches.drafter, target, history)
+def offer(target: Target, drafter: Drafter, history: History, cache: Any) -> Tree:
+    """The drafter's proposal as it stands, with its shapes checked."""
+    tree = drafter.propose(cache, target, history)
     batch, offered, vocab_size = len(history.tokens), tree.tokens.shape[-1], len(target.embedding)
     if tree.tokens.shape != (batch, offered) or tree.parents.shape not in ((batch, offered), (1, offered)):
         raise ValueError(
@@ -46,13 +45,21 @@ def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | N
         )
     if tree.probs is not None and tree.probs.shape != (shape := (batch, offered, vocab_size)):
         raise ValueError(f"the drafter gave probs of shape {tree.probs.shape}, not {shape}")
+    return tree
+
+
+def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | None = None) -> Tree:
+    """A tree of `nodes` nodes, or the drafter's own choice: for DFlash, its whole block as a chain."""
+    history = state.history(nodes if nodes is None else checks.integer("tree, a node count,", nodes, 1, MAX_NODES))
+    tree = offer(target, Drafter() if nodes == 1 else drafter, history, state.caches.drafter)
+    offered = tree.tokens.shape[1]
     nodes = offered if nodes is None else nodes
     if nodes > offered:
         raise ValueError(f"tree={nodes} asks for more nodes than the {offered} that this drafter proposes")
 
     # Whatever the drafter returned becomes a well-formed tree, so that its bugs cannot reach the text.
     index = jnp.arange(nodes)
-    tokens = jnp.clip(tree.tokens[:, :nodes].astype(jnp.int32), 0, vocab_size - 1)
+    tokens = jnp.clip(tree.tokens[:, :nodes].astype(jnp.int32), 0, len(target.embedding) - 1)
     parents = jnp.clip(tree.parents[:, :nodes].astype(jnp.int32), 0, jnp.maximum(index - 1, 0))
     probs = None if tree.probs is None else tree.probs[:, :nodes]
     return Tree(jnp.where(index == 0, history.anchor[:, None], tokens), parents, probs)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from dflash_jax.decoding import DecodeState, propose
+from dflash_jax.decoding.round import offer
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine.costs import Costs
 from dflash_jax.engine.programs import Stage
@@ -42,10 +43,10 @@ class Plan:
         def largest(target: Target, drafter: Drafter, state: DecodeState) -> Tree:
             if tree != "auto":
                 return propose(target, drafter, state, tree)
-            offer = drafter.propose(state.caches.drafter, target, state.history(_MOST_NODES))
-            return propose(target, drafter, state, min(offer.tokens.shape[-1], _MOST_NODES))
+            return offer(target, drafter, state.history(_MOST_NODES), state.caches.drafter)
 
-        return cls(Costs.of(target, drafter), tree, jax.eval_shape(largest, target, drafter, state).tokens.shape[1])
+        nodes = jax.eval_shape(largest, target, drafter, state).tokens.shape[1]
+        return cls(Costs.of(target, drafter), tree, min(nodes, _MOST_NODES) if tree == "auto" else nodes)
 
     def stages(self, sequences: int, grammar: bool) -> list[Stage]:
         """In rising order of nodes."""
