@@ -11,6 +11,7 @@ from pallas_kernels.qkv import project_qkv
 from pallas_kernels.rotary import rotate_qkv
 from pallas_kernels.sampling import draw_tokens, kept_scores
 from pallas_kernels.weights import Weight
+from pallas_kernels.write_pages import write_pages
 
 __all__ = [
     "Implementation",
@@ -27,4 +28,5 @@ __all__ = [
     "project_qkv",
     "rms_norm",
     "rotate_qkv",
+    "write_pages",
 ]

@@ -56,5 +56,6 @@ def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
         "draw_tokens",
         "add_and_norm",
         "best_first_tree",
+        "write_pages",
     ):
         assert f'name = "{kernel}"' in text

@@ -160,14 +160,28 @@ def test_merge_uses_natural_logs_and_skips_empty_parts(implementation):
     np.testing.assert_allclose(lse, [np.log(10), -900, 900, -np.inf], rtol=1e-6)
 
 
-def test_a_write_touches_only_its_own_slots():
+def test_a_write_touches_only_its_own_slots(implementation):
     """Rows past a count or the table's end must not clamp, shift or wrap onto other slots."""
     cache = KVCache.empty(layers=1, pages=4, kv_heads=1, head_dim=1, dtype="float32", page_size=3)
     table = PageTable(jnp.array([[2, 0], [1, 3], [-1, -1]]), jnp.array([5, 1, 0]))
     rows = jnp.arange(1.0, 10).reshape(1, 3, 3, 1, 1)
-    cache = cache.write(table, rows, -rows, jnp.array([3, 1, 3]))
+    cache = cache.write(table, rows, -rows, jnp.array([3, 1, 3]), implementation=implementation)
     assert cache.keys.reshape(4, 3).tolist() == [[0, 0, 1], [0, 4, 0], [0, 0, 0], [0, 0, 0]]
     assert (cache.values == -cache.keys).all()
+
+
+@pytest.mark.parametrize(("layers", "dim", "dtype"), [(2, 24, "float32"), (19, 128, "bfloat16")])
+def test_a_write_follows_its_order_across_pages(implementation, layers, dim, dtype):
+    rng, pages, lengths, counts = np.random.default_rng(0), [[4, 1], [0, 2], [3, 5]], [2, 0, 5], [4, 0, 2]
+    pools = rng.normal(size=(2, layers, 6, 3, 4, dim)).astype(jnp.dtype(dtype))
+    rows, order = rng.normal(size=(2, layers, 3, 5, 3, dim)).astype(pools.dtype), rng.integers(5, size=(3, 5))
+    table, options = PageTable(jnp.array(pages), jnp.array(lengths)), {"order": order, "implementation": implementation}
+    cache = KVCache(*jnp.array(pools)).write(table, *rows, jnp.array(counts), **options)
+    for sequence, count in enumerate(counts):
+        for index in range(count):
+            column, slot = divmod(lengths[sequence] + index, 4)
+            pools[:, :, pages[sequence][column], :, slot] = rows[:, :, sequence, order[sequence, index]]
+    np.testing.assert_array_equal(np.array([cache.keys, cache.values], float), pools.astype(float))
 
 
 @pytest.mark.parametrize(

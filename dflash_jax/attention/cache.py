@@ -10,9 +10,11 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int32
 
-from pallas_kernels import paged_attention
+from pallas_kernels import paged_attention, write_pages
 
 PAGE_SIZE = 128
+
+type Layers = Float[Array, "layers batch new kv_heads dim"] | Sequence[Float[Array, "batch new kv_heads dim"]]
 
 
 class PageTable(struct.PyTreeNode):
@@ -65,30 +67,10 @@ class KVCache(struct.PyTreeNode):
         )
 
     def write(
-        self,
-        table: PageTable,
-        keys: Float[Array, "layers batch new kv_heads dim"],
-        values: Float[Array, "layers batch new kv_heads dim"],
-        counts: Int32[Array, " batch"],
+        self, table: PageTable, keys: Layers, values: Layers, counts: Int32[Array, " batch"], **options: Any
     ) -> Self:
-        """Puts each sequence's first `counts` rows after its committed tokens; `table.advance` then commits them.
-
-        The table must list pages for those positions. Rows past its width are dropped.
-        """
-        layers, pages, kv_heads, page_size, dim = self.keys.shape
-        new = keys.shape[2]
-        if not keys.shape == values.shape == (shape := (layers, len(table.lengths), new, kv_heads, dim)):
-            raise ValueError(f"keys and values must have shape {shape}, not {keys.shape} and {values.shape}")
-        column, slot = jnp.divmod(table.next_positions(new), page_size)
-        page = jnp.take_along_axis(table.pages, column, axis=1, mode="clip")
-        kept = (jnp.arange(new) < counts[:, None]) & (column < table.pages.shape[1]) & (page >= 0) & (page < pages)
-
-        # Flat rows, because XLA would transpose the whole pool to scatter along inner axes.
-        page = jnp.arange(layers)[:, None, None] * pages + page
-        rows = (page[..., None] * kv_heads + jnp.arange(kv_heads)) * page_size + slot[..., None]
-        rows = jnp.where(kept[..., None], rows, self.keys.size // dim)
-
-        def put(pool: Array, update: Array) -> Array:
-            return pool.reshape(-1, dim).at[rows].set(update, mode="drop").reshape(pool.shape)
-
-        return self.replace(keys=put(self.keys, keys), values=put(self.values, values))
+        """`write_pages` into this pool: each sequence's first `counts` rows. `table.advance` then commits them."""
+        pools = write_pages(
+            self.keys, self.values, list(keys), list(values), table.pages, table.lengths, counts, **options
+        )
+        return self.replace(keys=pools[0], values=pools[1])

@@ -108,7 +108,7 @@ class DFlash(Drafter):
         rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
         gains = jnp.array([layer.head_gains for layer in decoder.layers])
         _, keys, values = jax.vmap(rotate, in_axes=2)(context, gains=gains)
-        return cache.write(committed.table, keys, values, committed.counts)
+        return cache.write(committed.table, keys, values, committed.counts, implementation=config.implementation)
 
     def block_logits(
         self, cache: KVCache, target: Target, history: History

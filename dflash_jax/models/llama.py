@@ -59,7 +59,7 @@ class Llama(struct.PyTreeNode):
         embedded = self.embedding.at[tokens].get(mode="clip")
         outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
         tapped = jnp.concatenate([outputs[layer] for layer in taps], axis=-1) if taps else embedded[..., :0]
-        return Pending(outputs[-1], tapped, tuple(jnp.stack(rows) for rows in zip(*new_rows, strict=True)))
+        return Pending(outputs[-1], tapped, new_rows)
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         return self.decoder.logits(hidden, self.head if head is None else head)
@@ -72,11 +72,8 @@ class Llama(struct.PyTreeNode):
         counts: Int32[Array, " batch"],
         path: Int32[Array, "batch rows"] | None = None,
     ) -> KVCache:
-        keys, values = (
-            rows if path is None else jnp.take_along_axis(rows, path[None, ..., None, None], axis=2, mode="clip")
-            for rows in pending.rows
-        )
-        return cache.write(table, keys, values, counts)
+        keys, values = zip(*pending.rows, strict=True)
+        return cache.write(table, keys, values, counts, order=path, implementation=self.decoder.config.implementation)
 
 
 def quantize_target(target: Target) -> Llama:
