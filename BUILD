@@ -9,6 +9,7 @@ py_library(
     srcs = glob(["pallas_kernels/**/*.py"]),
     imports = ["."],
     deps = [
+        "@pypi//absl_py",
         "@pypi//jax",
         "@pypi//jaxtyping",
         "@pypi//numpy",

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from pallas_kernels import backend
+from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.product import Product
 from pallas_kernels.tiles import Tiles, choose_tiles
@@ -41,8 +41,7 @@ def linear(
     shape = *inputs.shape[:-1], size
     if odd:
         raise ValueError(f"a gated weight must have an even number of rows, not {weight.shape[0]}")
-    if residual is not None and residual.shape != shape:
-        raise ValueError(f"residual must have shape {shape}, not {residual.shape}")
+    checks.shapes(residual=(residual, shape))
     residual = None if residual is None else residual.reshape(-1, size)
     if (tiles := choose_tiles(x.inputs, weight, "gated" if gated else "plain", implementation)) is None:
         return _reference(x, residual, eps, gated, dtype).reshape(shape)

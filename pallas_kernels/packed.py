@@ -83,6 +83,7 @@ class Packed:
         return self.unpack(), None
 
     def steps(self, size: int) -> int:
+        """`size` is always `GROUP`, which the words' layout fixes."""
         return len(self.words) // 3
 
     def columns(self, step: Array, size: int) -> list[tuple[Any, Array]]:

@@ -12,10 +12,9 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Float32, Int32
 
-from pallas_kernels import backend
+from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.merge import merge_attention
-from pallas_kernels.prefill_attention import prefill_attention, suits
 
 # Finite, so that a row that has seen no key yet never computes inf - inf.
 _NO_SCORE = -1e30
@@ -97,32 +96,26 @@ def paged_attention(
     attend = _triton if backend.uses_triton(implementation) else _reference
     dtype = jnp.dtype(out_dtype or queries.dtype)
     plain_chunk = rule.causal and window is None and keys is not None and dtype == queries.dtype
-    if implementation is None and plain_chunk and suits(queries, key_pages):
-        return prefill_attention(*operands[:9], rule.scale)
+    if implementation is None and plain_chunk and _suits_mosaic(queries, key_pages):
+        from pallas_kernels.prefill_attention import prefill_attention  # Mosaic is slow to import.
+
+        return prefill_attention(
+            queries, keys, values, key_pages, value_pages, page_table, lengths, counts, operands.layer, rule.scale
+        )
     return attend(operands, rule, dtype)
 
 
 def _check(x: _Operands, rule: _Rule) -> None:
     batch, new, heads, dim = x.queries.shape
-    if x.key_pages.ndim != 5:
-        raise ValueError(f"key_pages must be [layers, pages, kv_heads, page_size, dim], not {x.key_pages.shape}")
+    checks.paging(x.key_pages, x.value_pages, x.page_table, x.lengths, x.counts, batch)
     kv_heads = x.key_pages.shape[2]
-    shapes = {
-        "keys": (batch, new, kv_heads, dim),
-        "values": (batch, new, kv_heads, dim),
-        "key_pages": (*x.key_pages.shape[:4], dim),
-        "value_pages": x.key_pages.shape,
-        "page_table": (batch, x.page_table.shape[-1]),
-        "lengths": (batch,),
-        "counts": (batch,),
-        "ancestors": (batch, new, new),
-    }
-    for name, shape in shapes.items():
-        if (array := getattr(x, name)) is not None and array.shape != shape:
-            raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-    dtypes = {str(array.dtype) for array in x[:5] if array is not None}
-    if len(dtypes) > 1:
-        raise ValueError(f"queries, keys, values and pages must share a dtype, not {sorted(dtypes)}")
+    checks.shapes(
+        keys=(x.keys, (batch, new, kv_heads, dim)),
+        values=(x.values, (batch, new, kv_heads, dim)),
+        key_pages=(x.key_pages, (*x.key_pages.shape[:4], dim)),
+        ancestors=(x.ancestors, (batch, new, new)),
+    )
+    checks.one_dtype(x.queries, x.keys, x.values, x.key_pages, x.value_pages)
     if (x.keys is None) != (x.values is None):
         raise ValueError("give both keys and values, or neither")
     if heads % kv_heads:
@@ -131,6 +124,13 @@ def _check(x: _Operands, rule: _Rule) -> None:
         raise ValueError(f"window must be at least 1, not {rule.window}")
     if rule.scale <= 0:
         raise ValueError(f"scale must be positive, not {rule.scale}")
+
+
+def _suits_mosaic(queries: Array, key_pages: Array) -> bool:
+    """Whether they make whole blocks, and enough to fill the chip: only the Triton kernel can split the keys."""
+    batch, new, heads, dim = queries.shape
+    fits = queries.dtype == jnp.bfloat16 and dim in (64, 128) and new % 128 == key_pages.shape[3] % 128 == 0
+    return fits and batch * heads * new // 128 >= 100 and backend.runs_mosaic()
 
 
 def _within_window(visible: Array, distance: Array, rule: _Rule) -> Array:

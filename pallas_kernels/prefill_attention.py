@@ -18,8 +18,6 @@ from pallas_kernels.backend import Ref
 # A program takes one block of a head's queries, a half for each of two warpgroups, and keys a block at a time.
 BLOCK, _HALF = 128, 64
 _SLOTS = 2
-# With fewer, the Triton kernel fills the chip by splitting the keys.
-_LEAST_PROGRAMS = 100
 
 
 class _Stream(NamedTuple):
@@ -57,9 +55,8 @@ class _Work(NamedTuple):
     """A program's steps: its own block, the last committed one if partial, then the rest, which need no mask."""
 
     sequence: Array
-    head: Array
     block: Array
-    new_rows: Array
+    earlier_blocks: Array
     length: Array
 
     @property
@@ -68,14 +65,7 @@ class _Work(NamedTuple):
 
     @property
     def steps(self) -> Array:
-        return 1 + pl.cdiv(self.length, BLOCK) + self.block * (self.block * BLOCK < self.new_rows)
-
-
-def suits(queries: Array, key_pages: Array) -> bool:
-    """Whether the kernel takes these shapes, and is the faster one for them."""
-    batch, new, heads, dim = queries.shape
-    fits = queries.dtype == jnp.bfloat16 and dim in (64, 128) and new % BLOCK == key_pages.shape[3] % BLOCK == 0
-    return fits and batch * heads * new // BLOCK >= _LEAST_PROGRAMS and backend.runs_mosaic()
+        return 1 + pl.cdiv(self.length, BLOCK) + self.earlier_blocks
 
 
 @jax.jit(static_argnames="scale")
@@ -124,7 +114,7 @@ def prefill_attention(
 def _last_block(pool: Array, page_table: Array, lengths: Array, layer: Array) -> Array:
     """With zeros past each length."""
     (_, pages, kv_heads, page_size, dim), lengths = pool.shape, lengths[:, None]
-    page = layer * pages + jnp.take_along_axis(page_table, lengths // page_size, axis=1, mode="clip")
+    page = layer * pages + jnp.take_along_axis(page_table, lengths // page_size, axis=1, mode="clip").clip(0, pages - 1)
     first = (page * kv_heads + jnp.arange(kv_heads)) * page_size + lengths % page_size
     blocks = jnp.take(pool.reshape(-1, BLOCK, dim), first // BLOCK, axis=0, mode="clip")
     return jnp.where(jnp.arange(BLOCK)[:, None] < lengths[..., None, None] % BLOCK, blocks, 0)
@@ -148,7 +138,9 @@ def _kernel(
     sequence, order, head, half = map(lax.axis_index, ("sequence", "block", "head", "warpgroup"))
     # Late blocks have the most keys, so they start first.
     block, count = queries.shape[1] // BLOCK - 1 - order, counts[sequence]
-    work = _Work(sequence, head, block, count, lengths[sequence] * (block * BLOCK < count))
+    # A block of padding takes just its first step.
+    wanted = block * BLOCK < count
+    work = _Work(sequence, block, block * wanted, lengths[sequence] * wanted)
 
     @pl.when(half == 2)
     def fetch() -> None:
@@ -183,7 +175,8 @@ def _fetch(
         return [each.new.at[sequence, pl.ds(block * BLOCK, BLOCK), kv_head] for each in streams]
 
     def committed(block: Array) -> list[Ref]:
-        page, slot = page_table[sequence, lax.div(block * BLOCK, page_size)], lax.rem(block * BLOCK, page_size)
+        page = page_table[sequence, jnp.minimum(lax.div(block * BLOCK, page_size), page_table.shape[1] - 1)]
+        slot = lax.rem(block * BLOCK, page_size)
         return [each.pages.at[layer, page, kv_head, pl.ds(slot, BLOCK)] for each in streams]
 
     start = work.masked_steps

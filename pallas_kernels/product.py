@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels import backend
+from pallas_kernels import backend, checks
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed
 from pallas_kernels.tiles import Tiles, launch_bound
@@ -31,9 +31,7 @@ class Product(NamedTuple):
     def of(cls, inputs: Array, weight: Weight, gain: Array | None, bias: Array | None) -> Self:
         """Checks the shapes, and flattens the rows."""
         x, fan_out, fan_in = cls(inputs, weight, gain, bias), weight.shape[0], inputs.shape[-1]
-        for name, array, shape in zip(x._fields[1:], x[1:], ((fan_out, fan_in), (fan_in,), (fan_out,)), strict=True):
-            if array is not None and array.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+        checks.shapes(weight=(weight, (fan_out, fan_in)), gain=(gain, (fan_in,)), bias=(bias, (fan_out,)))
         if inputs.dtype != (dtype := form_of(weight).takes(inputs.dtype)):
             raise ValueError(f"inputs are {inputs.dtype} but the weight is {dtype}")
         return x._replace(inputs=inputs.reshape(math.prod(inputs.shape[:-1]), fan_in))

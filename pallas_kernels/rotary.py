@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Float32
 
-from pallas_kernels import backend
+from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
 
 
@@ -27,8 +27,7 @@ class Rotation(NamedTuple):
         """Checks the shapes, and flattens the rows."""
         if not cos.shape == sin.shape == (*rows, dim // 2):
             raise ValueError(f"cos and sin must have shape {(*rows, dim // 2)}, not {cos.shape} and {sin.shape}")
-        if gains is not None and gains.shape != (2, dim):
-            raise ValueError(f"gains must have shape {(2, dim)}, not {gains.shape}")
+        checks.shapes(gains=(gains, (2, dim)))
         return cls(cos.reshape(-1, dim // 2), sin.reshape(-1, dim // 2), gains)
 
     def storer(

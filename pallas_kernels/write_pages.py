@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int32
 
-from pallas_kernels import backend
+from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
 
 # A load cannot pass a store, so a program reads this many layers before it writes them.
@@ -40,18 +40,27 @@ def write_pages(
 ) -> tuple[Array, Array]:
     """The pools with row `order[b, i]` (default: i) of each layer at position `lengths[b] + i`, for i below the count.
 
-    A row is dropped if it lies past the table's width, or its page is not in the pool.
+    A row is dropped if it lies outside the table, or its page is not in the pool.
     """
-    (layers, _, kv_heads, _, dim), new = key_pages.shape, keys[0].shape[1]
-    shape, found = (len(lengths), new, kv_heads, dim), {rows.shape for rows in (*keys, *values)}
-    if not len(keys) == len(values) == layers or found != {shape}:
-        raise ValueError(f"keys and values must be {layers} layers of shape {shape}, not {len(keys)} of {found}")
-    if order is not None and order.shape != shape[:2]:
-        raise ValueError(f"order must have shape {shape[:2]}, not {order.shape}")
+    checks.paging(key_pages, value_pages, page_table, lengths, counts, batch := lengths.size)
+    layers, _, kv_heads, _, dim = key_pages.shape
+    if not len(keys) == len(values) == layers:
+        raise ValueError(
+            f"the pool has {layers} layers, but there are keys for {len(keys)} and values for {len(values)}"
+        )
+    shape = batch, (new := keys[0].shape[1]), kv_heads, dim
+    for layer_keys, layer_values in zip(keys, values, strict=True):
+        checks.shapes(keys=(layer_keys, shape), values=(layer_values, shape), order=(order, (batch, new)))
+    checks.one_dtype(key_pages, value_pages, *keys, *values)
     write = _triton if backend.uses_triton(implementation) else _reference
-    rows = [[layer.astype(key_pages.dtype) for layer in each] for each in (keys, values)]
-    key_pages, value_pages = write((key_pages, value_pages), rows, _Places(page_table, lengths, counts, order))
+    if batch and new:
+        places = jax.tree.map(jnp.int32, _Places(page_table, lengths, counts, order))
+        key_pages, value_pages = write((key_pages, value_pages), [list(keys), list(values)], places)
     return key_pages, value_pages
+
+
+def _within(index: Array, size: int) -> Array:
+    return (index >= 0) & (index < size)
 
 
 @jax.jit
@@ -59,7 +68,7 @@ def _reference(pools: tuple[Array, Array], rows: list[list[Array]], x: _Places) 
     (layers, pages, kv_heads, page_size, dim), index = pools[0].shape, jnp.arange(rows[0][0].shape[1])
     column, slot = jnp.divmod(x.lengths[:, None] + index, page_size)
     page = jnp.take_along_axis(x.page_table, column, axis=1, mode="clip")
-    kept = (index < x.counts[:, None]) & (column < x.page_table.shape[1]) & (page >= 0) & (page < pages)
+    kept = (index < x.counts[:, None]) & _within(column, x.page_table.shape[1]) & _within(page, pages)
 
     # Flat rows, because XLA would transpose the whole pool to scatter along inner axes.
     page = jnp.arange(layers)[:, None, None] * pages + page
@@ -68,7 +77,7 @@ def _reference(pools: tuple[Array, Array], rows: list[list[Array]], x: _Places) 
 
     def put(pool: Array, update: Array) -> Array:
         if x.order is not None:
-            update = jnp.take_along_axis(update, x.order[None, ..., None, None], axis=2, mode="clip")
+            update = jnp.take_along_axis(update, jnp.maximum(x.order, 0)[None, ..., None, None], axis=2, mode="clip")
         return pool.reshape(-1, dim).at[flat].set(update, mode="drop").reshape(pool.shape)
 
     return [put(pool, jnp.stack(each)) for pool, each in zip(pools, rows, strict=True)]
@@ -80,11 +89,11 @@ def _kernel(_: Any, rows: list[list[Ref]], x: _Places, *pools: Ref) -> None:
     index, sequence, kv_head = map(pl.program_id, range(3))
     position = x.lengths[sequence] + index
     column, slot = lax.div(position, page_size), lax.rem(position, page_size)
-    page = x.page_table[sequence, jnp.minimum(column, width - 1)]
+    page = x.page_table[sequence, jnp.clip(column, 0, width - 1)]
     source = index if x.order is None else jnp.clip(x.order[sequence, index], 0, pl.num_programs(0) - 1)
     channels, present = backend.block(0, pl.next_power_of_2(dim), dim)
 
-    @pl.when((index < x.counts[sequence]) & (column < width) & (page >= 0) & (page < pages))
+    @pl.when((index < x.counts[sequence]) & _within(position, width * page_size) & _within(page, pages))
     def copy() -> None:
         for some in itertools.batched(itertools.product(range(layers), range(2)), 2 * _LAYERS_AT_ONCE):
             read = [backend.load(rows[i][layer].at[sequence, source, kv_head, channels], present) for layer, i in some]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dflash_jax.attention import KVCache, PageTable, merge_attention, paged_attention
+from pallas_kernels import write_pages
 from pallas_kernels.backend import on_gpu, runs_mosaic
 from tests.doubles import relative_error
 
@@ -109,7 +110,7 @@ def test_the_widest_prefill_tiles(new, dim):
 def test_the_hopper_prefill_kernel(monkeypatch, capfd, dim, page_size):
     if on_gpu() and not runs_mosaic():
         pytest.skip("needs a Hopper")
-    monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "suits", lambda *arrays: True)
+    monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "_suits_mosaic", lambda *arrays: True)
     lengths, counts = [0, 400, 256, 77], [384, 200, 1, 0]
     check(None, lengths, 384, counts=counts, dim=dim, page_size=page_size, dtype="bfloat16")
     assert "RACE" not in capfd.readouterr().out  # The interpreter prints any that it finds.
@@ -163,9 +164,9 @@ def test_merge_uses_natural_logs_and_skips_empty_parts(implementation):
 def test_a_write_touches_only_its_own_slots(implementation):
     """Rows past a count or the table's end must not clamp, shift or wrap onto other slots."""
     cache = KVCache.empty(layers=1, pages=4, kv_heads=1, head_dim=1, dtype="float32", page_size=3)
-    table = PageTable(jnp.array([[2, 0], [1, 3], [-1, -1]]), jnp.array([5, 1, 0]))
-    rows = jnp.arange(1.0, 10).reshape(1, 3, 3, 1, 1)
-    cache = cache.write(table, rows, -rows, jnp.array([3, 1, 3]), implementation=implementation)
+    table = PageTable(jnp.array([[2, 0], [1, 3], [-1, -1], [3, 3]], jnp.int16), jnp.array([5, 1, 0, -3]))
+    rows = jnp.arange(1.0, 13).reshape(1, 4, 3, 1, 1)
+    cache = cache.write(table, rows, -rows, jnp.array([3, 1, 3, 3]), implementation=implementation)
     assert cache.keys.reshape(4, 3).tolist() == [[0, 0, 1], [0, 4, 0], [0, 0, 0], [0, 0, 0]]
     assert (cache.values == -cache.keys).all()
 
@@ -182,6 +183,24 @@ def test_a_write_follows_its_order_across_pages(implementation, layers, dim, dty
             column, slot = divmod(lengths[sequence] + index, 4)
             pools[:, :, pages[sequence][column], :, slot] = rows[:, :, sequence, order[sequence, index]]
     np.testing.assert_array_equal(np.array([cache.keys, cache.values], float), pools.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"counts": np.ones(1, int)}, "counts must have shape"),
+        ({"page_table": np.zeros((1, 1), int)}, "page_table must have shape"),
+        ({"value_pages": np.zeros((1, 1, 1, 4, 16), "f")}, "value_pages must have shape"),
+        ({"values": []}, "values for 0"),
+        ({"keys": [np.zeros((2, 3, 1, 16), "e")]}, "share a dtype"),
+        ({"order": np.zeros((2, 2), int)}, "order must have shape"),
+    ],
+)
+def test_a_write_that_could_stray_is_refused(change, message):
+    pool, rows, ones = np.zeros((1, 2, 1, 4, 16), "f"), [np.zeros((2, 3, 1, 16), "f")], np.ones(2, int)
+    arguments = {"key_pages": pool, "value_pages": pool, "keys": rows, "values": rows}
+    with pytest.raises(ValueError, match=message):
+        write_pages(**arguments | {"page_table": ones[:, None], "lengths": ones, "counts": ones} | change)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int32
 
-from pallas_kernels import paged_attention, write_pages
+from pallas_kernels import Implementation, paged_attention, write_pages
 
 PAGE_SIZE = 128
 
@@ -67,10 +67,16 @@ class KVCache(struct.PyTreeNode):
         )
 
     def write(
-        self, table: PageTable, keys: Layers, values: Layers, counts: Int32[Array, " batch"], **options: Any
+        self,
+        table: PageTable,
+        keys: Layers,
+        values: Layers,
+        counts: Int32[Array, " batch"],
+        *,
+        order: Int32[Array, "batch new"] | None = None,
+        implementation: Implementation = None,
     ) -> Self:
         """`write_pages` into this pool: each sequence's first `counts` rows. `table.advance` then commits them."""
-        pools = write_pages(
-            self.keys, self.values, list(keys), list(values), table.pages, table.lengths, counts, **options
-        )
-        return self.replace(keys=pools[0], values=pools[1])
+        arrays = self.keys, self.values, list(keys), list(values), table.pages, table.lengths, counts
+        key_pages, value_pages = write_pages(*arrays, order=order, implementation=implementation)
+        return self.replace(keys=key_pages, values=value_pages)

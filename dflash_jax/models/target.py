@@ -61,4 +61,4 @@ class Target(Protocol):
         counts: Int32[Array, " batch"],
         path: Int32[Array, "batch rows"] | None = None,
     ) -> Any:
-        """The cache with the first `counts` rows of `path` (default: all rows, in order) appended."""
+        """The cache with the first `counts` rows of `path` (default: in order) appended. It is as wide as `pending`."""
