@@ -32,6 +32,13 @@ def merge_attention(
     return merge(outputs, lses.astype(jnp.float32), jnp.dtype(out_dtype or outputs.dtype))
 
 
+def merge_pair(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The same for two float32 (output, LSE) pairs, as a running merge that XLA can do in place."""
+    lse = jnp.logaddexp(first[1], second[1])
+    shares = [output * jnp.where(own == -jnp.inf, 0, jnp.exp(own - lse))[..., None] for output, own in (first, second)]
+    return shares[0] + shares[1], lse
+
+
 def _combine(outputs: Array, lses: Array, dtype: DTypeLike) -> tuple[Array, Array]:
     top = lses.max(axis=0)
     top = jnp.where(top == -jnp.inf, 0.0, top)

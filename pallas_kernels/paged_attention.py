@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Float32, Int32
 
 from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
-from pallas_kernels.merge import merge_attention
+from pallas_kernels.merge import merge_attention, merge_pair
 
 # Finite, so that a row that has seen no key yet never computes inf - inf.
 _NO_SCORE = -1e30
@@ -95,13 +95,10 @@ def paged_attention(
         raise ValueError(f"layer {layer} is outside the pool's {len(key_pages)} layers")
     attend = _triton if backend.uses_triton(implementation) else _reference
     dtype = jnp.dtype(out_dtype or queries.dtype)
-    plain_chunk = rule.causal and window is None and keys is not None and dtype == queries.dtype
-    if implementation is None and plain_chunk and _suits_mosaic(queries, key_pages):
+    if implementation is None and rule.causal and window is None and suits_mosaic(queries, key_pages, dtype):
         from pallas_kernels.prefill_attention import prefill_attention  # Mosaic is slow to import.
 
-        return prefill_attention(
-            queries, keys, values, key_pages, value_pages, page_table, lengths, counts, operands.layer, rule.scale
-        )
+        return prefill_attention(*operands[:9], rule.scale, dtype)
     return attend(operands, rule, dtype)
 
 
@@ -126,10 +123,11 @@ def _check(x: _Operands, rule: _Rule) -> None:
         raise ValueError(f"scale must be positive, not {rule.scale}")
 
 
-def _suits_mosaic(queries: Array, key_pages: Array) -> bool:
+def suits_mosaic(queries: Array, key_pages: Array, out_dtype: DTypeLike) -> bool:
     """Whether they make whole blocks, and enough to fill the chip: only the Triton kernel can split the keys."""
     batch, new, heads, dim = queries.shape
     fits = queries.dtype == jnp.bfloat16 and dim in (64, 128) and new % 128 == key_pages.shape[3] % 128 == 0
+    fits &= out_dtype in (jnp.bfloat16, jnp.float32)
     return fits and batch * heads * new // 128 >= 100 and backend.runs_mosaic()
 
 
@@ -160,7 +158,7 @@ def _reference(x: _Operands, rule: _Rule, dtype: DTypeLike) -> tuple[Array, Arra
         lse = jax.nn.logsumexp(scores, axis=-1)
         weights = jnp.where(visible, jnp.exp(scores - lse[..., None]), 0).astype(values.dtype)
         output = einsum("bhngk,bhkd->bhngd", weights, jnp.where(present[:, None, :, None], values, 0))
-        return merge_attention(jnp.stack([merged[0], output]), jnp.stack([merged[1], lse]), implementation="xla")
+        return merge_pair(merged, (output, lse))
 
     pages = pl.cdiv(_REFERENCE_KEYS, page_size)
     span = pages * page_size

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Float32, Int32
 
-from dflash_jax.attention import KVCache, PageTable
+from dflash_jax.attention import HostKVCache, KVCache, PageTable
 from dflash_jax.models.decoder import Decoder, Projection, convert_weights
 from dflash_jax.models.target import Pending, Target
 from pallas_kernels import Weight, weights
@@ -41,7 +41,7 @@ class Llama(struct.PyTreeNode):
 
     def forward(
         self,
-        cache: KVCache,
+        cache: KVCache | HostKVCache,
         table: PageTable,
         tokens: Int32[Array, "batch rows"],
         counts: Int32[Array, " batch"],
@@ -52,26 +52,37 @@ class Llama(struct.PyTreeNode):
         config = self.decoder.config
         options: dict[str, Any] = {"counts": counts, "ancestors": ancestors, "implementation": config.implementation}
 
+        # A long chunk's rows would crowd the device, so each layer's go to the host at once, past the committed length.
+        written = cache if ancestors is None and isinstance(cache, HostKVCache) else None
+
         def attend(layer: int, *qkv: Array) -> Array:
+            nonlocal written
+            if written is not None:
+                output, _, written = written.attend_and_write(
+                    table, layer, *qkv, window=config.windows[layer], **options
+                )
+                return output
             return cache.attend(table, layer, *qkv, window=config.windows[layer], **options)[0]
 
         depths = jnp.arange(tokens.shape[1]) if ancestors is None else ancestors.sum(axis=-1, dtype=jnp.int32) - 1
         embedded = self.embedding.at[tokens].get(mode="clip")
         outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
         tapped = jnp.concatenate([outputs[layer] for layer in taps], axis=-1) if taps else embedded[..., :0]
-        return Pending(outputs[-1], tapped, new_rows)
+        return Pending(outputs[-1], tapped, new_rows if written is None else written)
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         return self.decoder.logits(hidden, self.head if head is None else head)
 
     def commit(
         self,
-        cache: KVCache,
+        cache: KVCache | HostKVCache,
         table: PageTable,
         pending: Pending,
         counts: Int32[Array, " batch"],
         path: Int32[Array, "batch rows"] | None = None,
-    ) -> KVCache:
+    ) -> KVCache | HostKVCache:
+        if isinstance(pending.rows, HostKVCache):
+            return pending.rows
         keys, values = zip(*pending.rows, strict=True)
         return cache.write(table, keys, values, counts, order=path, implementation=self.decoder.config.implementation)
 
