@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as gpu
 from pallas_kernels.backend import Ref
 
 # For each direction. These fill the bus.
-_PROGRAMS = 4
+_PROGRAMS = 3
 
 
 class Ferry(NamedTuple):

@@ -1,6 +1,5 @@
 """Paged attention over one layer in pinned host memory, whose pages pass through the device a block at a time."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -82,9 +81,11 @@ def offloaded_attention(
     context = _Context((key_pages, value_pages), page_table, lengths * (counts > 0))
     pages = min(pl.cdiv(block, context.page_size), page_table.shape[1])
     options: dict[str, Any] = {"counts": counts, "causal": causal, "ancestors": ancestors, "window": window}
-    attend = functools.partial(
-        paged_attention, queries, **options, scale=scale, out_dtype=jnp.float32, implementation=implementation
-    )
+    options |= {"scale": scale, "out_dtype": jnp.float32, "implementation": implementation}
+
+    def attend(*arrays: Any) -> Pair:
+        return paged_attention(queries, *arrays, **options)
+
     jax.eval_shape(lambda: attend(keys, values, *context.fetch(0, 1)))  # Checks the arguments.
 
     if store and causal and window is None and implementation is None and suits_mosaic(queries, key_pages, jnp.float32):

@@ -110,10 +110,12 @@ def prefill_attention(
 
     barriers = functools.partial(gpu.Barrier, num_barriers=_SLOTS)
     ring = _Ring(shared(_SLOTS, BLOCK, dim), barriers(), barriers(num_arrivals=2))
+    # Untiled, because a tiled copy can only start at every eighth row.
+    staging = None if ferry is None else gpu.SMEM((2, BLOCK, dim), jnp.bfloat16)
     output, lse = gpu.kernel(
         functools.partial(_kernel, scale=scale * math.log2(math.e)),
         out_type=(jax.ShapeDtypeStruct(queries.shape, dtype), jax.ShapeDtypeStruct((batch, heads, new), jnp.float32)),
-        scratch_types=(shared(2, _HALF, dim), gpu.Barrier(num_barriers=2), (ring, ring)),
+        scratch_types=(shared(2, _HALF, dim), gpu.Barrier(num_barriers=2), (ring, ring), staging),
         grid=(batch, new // BLOCK + (ferry is not None), heads),
         grid_names=("sequence", "block", "head"),
         num_threads=3,
@@ -147,6 +149,7 @@ def _kernel(
     halves: Ref,
     loaded: Ref,
     rings: tuple[_Ring, _Ring],
+    staging: Ref,
     *,
     scale: float,
 ) -> None:
@@ -160,11 +163,12 @@ def _kernel(
     work = _Work(sequence, block, block * wanted * has_new, lengths[sequence] * wanted, has_new)
 
     def carry(index: int, ferry: Ferry) -> None:
-        ring, staging = streams[index].pages.at[1 - layer[0]], (rings[index].blocks.at[0], loaded.at[index])
-        ferry.run(ferry.host[index], ring, streams[index].new, sequence, head, heads, staging)
+        ring, buffer = streams[index].pages.at[1 - layer[0]], (staging.at[index], loaded.at[index])
+        ferry.run(ferry.host[index], ring, streams[index].new, sequence, head, heads, buffer)
 
-    for index in () if ferry is None else range(2):
-        pl.when(~attending & (half == index))(functools.partial(carry, index, ferry))
+    if ferry is not None:
+        for index in range(2):
+            pl.when(~attending & (half == index))(functools.partial(carry, index, ferry))
 
     @pl.when(attending & (half == 2))
     def fetch() -> None:

@@ -1,7 +1,6 @@
 """`tree="auto"` reads no clock, so its choices can be tested against the cost model alone."""
 
 import collections
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,14 +30,20 @@ def node_counts(model, batch, most):
 def simulate(model, batch, acceptance, rounds=256):
     """Each round's nodes, and the speed over plain decoding. A draft stands with probability `acceptance(round)`."""
     stages = Plan(model, "auto", 128).stages(batch, grammar=False)
-    pacer = Pacer(model, batch, [SimpleNamespace(running=True, length=300)] * batch, stages)
-    random, in_flight, chosen, tokens = np.random.default_rng(0), collections.deque([pacer.choose()]), [], 0
+    pacer, slots = Pacer(model, batch, batch, stages), list(range(batch))
+    pacer.start(slots, batch)
+    random, in_flight, chosen, tokens = (
+        np.random.default_rng(0),
+        collections.deque([pacer.choose(slots, 300 * batch)]),
+        [],
+        0,
+    )
     while len(chosen) < rounds:
-        in_flight.append(pacer.choose())
+        in_flight.append(pacer.choose(slots, 300 * batch))
         stage = in_flight.popleft()
         for _ in range(stage.rounds):
             emitted = np.minimum(random.geometric(1 - acceptance(len(chosen)), batch), min(stage.rows, 16))
-            pacer.record(stage, emitted.tolist())
+            pacer.record(stage, emitted)
             chosen, tokens = [*chosen, stage.rows], tokens + emitted.mean()
     seconds = sum(model.round_seconds(batch, nodes, 300 * batch) for nodes in chosen)
     return chosen, tokens * model.round_seconds(batch, 1, 300 * batch) / seconds
@@ -89,8 +94,10 @@ def test_costs_count_the_weights_that_a_pass_reads(target, dflash):
 
 def watch(engine, monkeypatch):
     """A list that gains the rows of each dispatch."""
-    stages, run = [], engine._runner.programs.run
-    monkeypatch.setattr(engine._runner.programs, "run", lambda *args: stages.append(args[0].rows) or run(*args))
+    stages, run = [], engine._runner.schedulers[0].batch.programs.run
+    monkeypatch.setattr(
+        engine._runner.schedulers[0].batch.programs, "run", lambda *args: stages.append(args[0].rows) or run(*args)
+    )
     return stages
 
 
@@ -116,7 +123,9 @@ def test_an_engine_drops_to_plain_rounds_and_comes_back(late_drafter, monkeypatc
 def test_another_accept_rule_always_gets_the_whole_draft(late_drafter):
     engine = late_drafter(accept_rule=lambda tree, choices: (tree.depths() > 99, choices.tokens))
     engine.generate([[0]], greedy(100))
-    assert {key[0].rows for key in engine._runner.programs._compiled if key[0].name == "rounds"} == {None}
+    assert {
+        key[0].rows for key in engine._runner.schedulers[0].batch.programs._compiled if key[0].name == "rounds"
+    } == {None}
 
 
 def test_a_grammar_drops_to_plain_rounds_too(chat_model, monkeypatch):

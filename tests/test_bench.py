@@ -15,7 +15,7 @@ COUNTER = Table.following([*range(1, 50), 0])
 
 def completion(accept_lengths, first=1.0, decode=1.0, compiling=0.0, token=0):
     tokens = [token] * (1 + sum(accept_lengths))
-    return dj.Completion(tokens, None, "length", None, 0, None, accept_lengths, compiling, first, decode)
+    return dj.Completion(tokens, None, "length", None, 0, None, accept_lengths, 0, compiling, first, decode)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def calls(monkeypatch):
 
     def spy(engine, *arguments, **options):
         outs = generate(engine, *arguments, **options)
-        if "cancelled" not in options:
+        if "progress" in options:  # Not the call that only checks the prompts.
             seen.append((weakref.ref(engine), outs))
         return outs
 

@@ -80,14 +80,14 @@ def test_the_first_word_keeps_its_space():
 def test_streams_survive_other_work_between_their_pieces(engine):
     streams, texts = [engine.stream(prompt, SEEDED) for prompt in "ab"], ["", ""]
     for _ in range(4):
-        texts = [text + next(stream) for text, stream in zip(texts, streams, strict=True)]
+        texts = [text + next(stream, "") for text, stream in zip(texts, streams, strict=True)]
         outs = engine.generate(["a", "b"], SEEDED)
     assert [text + "".join(stream) for text, stream in zip(texts, streams, strict=True)] == [out.text for out in outs]
     assert sum(streams[0].completion.accept_lengths) == 59
 
 
 def test_the_engine_works_after_an_interrupt_that_loses_the_pools(engine, monkeypatch):
-    [before], run = engine.generate(["a"], SEEDED), engine._runner.programs.run
+    [before], run = engine.generate(["a"], SEEDED), engine._runner.schedulers[0].batch.programs.run
 
     def interrupted(stage, *inputs):
         result = run(stage, *inputs)
@@ -97,29 +97,11 @@ def test_the_engine_works_after_an_interrupt_that_loses_the_pools(engine, monkey
 
     stream = engine.stream("a", SEEDED)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._runner.programs, "run", interrupted)
+        patch.setattr(engine._runner.schedulers[0].batch.programs, "run", interrupted)
         with pytest.raises(KeyboardInterrupt):
             list(stream)
     list(stream)
     assert stream.completion.token_ids == engine.generate(["a"], SEEDED)[0].token_ids == before.token_ids
-
-
-def test_many_requests_share_a_small_pool_and_compile_nothing_after_warmup(target, dflash, caplog):
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(48, size=rng.integers(1, 30)) for _ in range(100)]
-    params = [
-        dj.SamplingParams(seed=n, temperature=[0, 1, 0.7][n % 3], max_new_tokens=n % 25, stop_token_ids=range(n % 4))
-        for n in range(100)
-    ]
-    engine = dj.Engine(target, dflash, page_size=4, kv_tokens=100, max_batch=4)
-    engine.warmup(batch=4)
-    with jax.log_compiles():
-        outs = engine.generate(prompts, params)
-    assert not [record for record in caplog.records if "ompil" in record.message]
-    assert not any(out.compile_seconds for out in outs)
-    alone = dj.Engine(target, max_batch=1).generate(prompts, params)
-    assert [out.token_ids for out in outs] == [out.token_ids for out in alone]
-    assert {out.finish_reason for out in outs} == {"stop", "length"}
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_both_branches_commit_the_same_tokens(target, dflash):
     [
         (None, "needs a negative prompt"),
         ([[]], "negative prompt: the prompt is empty"),
-        ([[1] * 125], "negative prompt: .* 125 tokens.*max_context"),
+        ([[1] * 125], "negative prompt's 125 tokens.*max_context"),
         ([[1] * 40], "kv_tokens"),
         ([[1], [2]], "an entry for each"),
     ],

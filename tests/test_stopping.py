@@ -10,7 +10,7 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.engine import costs, runner
+from dflash_jax.engine import costs, scheduler
 from dflash_jax.engine.text import Tokenizer
 from tests.doubles import Follower, Scripted, Table, greedy
 
@@ -19,7 +19,7 @@ Engine = functools.partial(dj.Engine, tree=None)
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["round by round", "bursts dispatched ahead"])
 def schedule(request, monkeypatch):
-    for module in (costs, runner):
+    for module in (costs, scheduler):
         monkeypatch.setattr(module, "on_gpu", lambda: request.param)
 
 
@@ -93,7 +93,7 @@ def test_a_custom_accept_rule_emits_the_drafts_that_it_accepts(counter):
 def speller(chat_model):
     """Goes from ">" through "né→ EDIT!" and then repeats the last character."""
     tokenizer = Tokenizer.load(chat_model)
-    ids = tokenizer.encode(">né→ EDIT!", 99)
+    ids = tokenizer.wrapped.encode(">né→ EDIT!")
     successors = dict(itertools.pairwise(ids))
     return Table.following([successors.get(n, n) for n in range(258)]), tokenizer
 

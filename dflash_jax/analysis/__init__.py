@@ -2,5 +2,6 @@
 
 from dflash_jax.analysis.bench import bench
 from dflash_jax.analysis.bench_report import BenchReport, Measurement
+from dflash_jax.analysis.diagnosis import Comparison, Diagnosis, diagnose
 
-__all__ = ["BenchReport", "Measurement", "bench"]
+__all__ = ["BenchReport", "Comparison", "Diagnosis", "Measurement", "bench", "diagnose"]

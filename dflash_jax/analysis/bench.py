@@ -1,5 +1,6 @@
 """Times an engine's drafter beside plain and n-gram decoding, on the same prompts and seeds."""
 
+import collections
 import dataclasses
 import time
 from collections.abc import Sequence
@@ -79,6 +80,7 @@ def bench(
 def _run(name: str, engine: Engine, workload: Workload) -> tuple[float, list[Call]]:
     """The seconds spent compiling beforehand, and the timed calls."""
     warmup_seconds = sum(_warm_up(engine, batch) for batch in workload.one_of_each_shape(engine.limits))
+    engine.clear_prefix_cache()  # Or the rehearsed prompts would skip their prefill.
     calls: list[Call] = []
     for batch in workload.batches:
         calls.append(_call(engine, batch))
@@ -100,6 +102,20 @@ def _warm_up(engine: Engine, batch: Batch) -> float:
 
 
 def _call(engine: Engine, batch: Batch) -> Call:
+    told, early = collections.Counter[int](), 0
+
+    def before_step() -> None:
+        nonlocal early
+        if len(told) < len(batch.prompts):
+            early = told.total() - len(told)
+
     started = time.perf_counter()
-    completions = engine.generate(batch.prompts, batch.params, negative_prompts=[batch.negative] * len(batch.prompts))
-    return Call(completions, time.perf_counter() - started)
+    completions = engine.generate(
+        batch.prompts,
+        batch.params,
+        negative_prompts=[batch.negative] * len(batch.prompts),
+        on_token=(lambda index, _: told.update([index])) if len(batch.prompts) > 1 else None,
+        cancelled=before_step,
+        progress=False,
+    )
+    return Call(completions, time.perf_counter() - started, early)

@@ -1,6 +1,7 @@
 """What `bench` found: its figures, and the table that shows them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -12,6 +13,7 @@ class Call(NamedTuple):
 
     completions: list[Completion]
     seconds: float
+    early_tokens: int = 0  # From rounds that ran while some prompt was still in prefill.
 
     @property
     def compile_seconds(self) -> float:
@@ -20,7 +22,7 @@ class Call(NamedTuple):
 
     @property
     def decode_seconds(self) -> float:
-        """Rounds begin once the whole batch is prefilled, however early a short prompt got its first token."""
+        """From when the whole batch is prefilled, however early a short prompt got its first token."""
         start = max(done.first_token_seconds for done in self.completions)
         return max(done.first_token_seconds + done.decode_seconds for done in self.completions) - start
 
@@ -35,7 +37,7 @@ class Measurement:
         rounds: Counted for each request, so a batch's round counts once for each of its unfinished rows.
         tau: Tokens a round: the accepted drafts, and one of the target's own.
         acceptance: Entry i is the share of rounds that accepted more than i drafts. They sum to `tau - 1`.
-        decode_tokens_per_second: The rounds' tokens over the rounds' time.
+        decode_tokens_per_second: The rounds' tokens over the rounds' time, once each batch is wholly prefilled.
         whole_tokens_per_second: All tokens over the time of the whole calls, prefill and host work included.
         compile_seconds: Time to compile or load programs, which neither speed includes.
         same_as_plain: How many outputs equal plain decoding's, token for token.
@@ -61,13 +63,14 @@ class Measurement:
                 "use other prompts, or min_new_tokens"
             )
         tokens = sum(len(done.token_ids) for done in completions)
+        decoded = sum(rounds) - sum(call.early_tokens for call in calls)
         return cls(
             name=name,
             tokens=tokens,
             rounds=len(rounds),
             tau=sum(rounds) / len(rounds),
             acceptance=[sum(length > depth for length in rounds) / len(rounds) for depth in range(1, max(rounds))],
-            decode_tokens_per_second=sum(rounds) / sum(call.decode_seconds for call in calls),
+            decode_tokens_per_second=decoded / (sum(call.decode_seconds for call in calls) or math.inf),
             whole_tokens_per_second=tokens / sum(call.seconds - call.compile_seconds for call in calls),
             compile_seconds=warmup_seconds + sum(call.compile_seconds for call in calls),
             same_as_plain=sum(a.token_ids == b.token_ids for a, b in zip(completions, expected, strict=True)),

@@ -99,6 +99,7 @@ class Workload:
             "prefill_chunk": limits.prefill_chunk,
             "kv_tokens": max(self.kv_tokens(limits.page_size), context),
             "page_size": limits.page_size,
+            "prefix_cache": limits.prefix_cache,
         }
 
     def one_of_each_shape(self, limits: Limits) -> list[Batch]:

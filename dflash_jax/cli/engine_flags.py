@@ -35,7 +35,15 @@ class EngineFlags:
     prefill_chunk: int | None = None
     """Prompt tokens in one pass."""
     kv_tokens: int | None = None
-    """The KV pool's capacity."""
+    """The capacity of the device's KV pool."""
+    prefix_cache: bool = True
+    """Reuse the KV of an earlier prompt that starts alike."""
+    offload: bool = False
+    """Move a request that outgrows the device's pool to one in host memory."""
+    host_tokens: int | None = None
+    """The capacity of that pool."""
+    offload_block: int | None = None
+    """Tokens of a layer that cross to the device at once."""
 
     @property
     def coin_rule(self) -> CoinRule:
@@ -49,7 +57,8 @@ class EngineFlags:
         """For `Engine.from_pretrained`."""
         if self.coin_rule.lossy and self.accept_rule != "coin":
             raise ValueError("--threshold-single and --threshold-acc need --accept-rule coin")
-        optional = "dtype", "quantize", "implementation", "max_context", "prefill_chunk", "kv_tokens"
+        optional: tuple[str, ...] = "dtype", "quantize", "implementation", "max_context", "prefill_chunk", "kv_tokens"
+        optional += "prefix_cache", "offload", "host_tokens", "offload_block"
         return {
             "drafter": None if self.drafter.lower() == "none" else self.drafter,
             "tree": None if self.tree == "none" else self.tree,

@@ -33,9 +33,12 @@ class Generate(JobFlags):
             completions = [stream.completion] if stream.completion else []
         else:
             each = consecutive_seeds(params, len(encoded))
-            completions = engine.generate(encoded, each, negative_prompts=[negative] * len(encoded))
-            for completion in completions:
-                print(json.dumps(dataclasses.asdict(completion)) if self.json else f"{completion.text}\n")
+            completions = []
+            try:
+                completions = engine.generate(encoded, each, negative_prompts=[negative] * len(encoded))
+            finally:
+                for completion in completions or engine.interrupted:
+                    print(json.dumps(dataclasses.asdict(completion)) if self.json else f"{completion.text}\n")
         warning = ", lossy" if self.engine.lossy else ""
         print(_summary(completions, sampled=not params.greedy) + warning, file=sys.stderr)
         failures = [f"{place}{done.error}" for place, done in zip(prompts, completions, strict=True) if done.error]

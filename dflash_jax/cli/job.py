@@ -56,7 +56,8 @@ class JobFlags:
                 if isinstance(prompt, str) and not self.raw:
                     prompt = [{"role": "user", "content": prompt}]
                 ids = engine.encode(prompt, **template)
-                checks.prompt(ids, params.max_new_tokens, len(engine.target.embedding), engine.limits.max_context)
+                checks.prompt(ids, params.max_new_tokens, len(engine.target.embedding))
+                engine.limits.check_room(len(ids), params.max_new_tokens)
             return list(ids)
 
         encoded = {place: encode(place, prompt) for place, prompt in prompts.items()}

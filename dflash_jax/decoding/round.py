@@ -11,7 +11,7 @@ from dflash_jax import checks, sampling
 from dflash_jax.decoding.state import DecodeState
 from dflash_jax.drafters import Committed, Drafter, History
 from dflash_jax.models import Pending, Target
-from dflash_jax.sampling import AcceptRule, Status, Verdict, accept_equal
+from dflash_jax.sampling import AcceptRule, Verdict, accept_equal
 from dflash_jax.tree import Tree, pick
 from pallas_kernels.best_first import MAX_NODES
 
@@ -30,8 +30,8 @@ def prefill(
 
     logits = _logits(target, state, pick(pending.hidden, jnp.maximum(counts - 1, 0)[:, None, None]))
     sampler, verdict = sampling.sample(logits[:, 0], sampler, mask=mask, active=fresh & ending)
-    # This also puts the write after every read of the pool. Otherwise XLA copies the pool to be safe.
-    counts *= jnp.tile(verdict.status < Status.NOT_FINITE, state.branches)
+    # Unless the write depends on every read of the pool, XLA copies the pool to be safe.
+    counts = jnp.minimum(counts, counts + jnp.tile(verdict.counts, state.branches))
     return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, path=None), verdict
 
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Int32
+from jaxtyping import Bool, Int32
 
 from dflash_jax import checks
-from dflash_jax.attention import PAGE_SIZE, PageTable
+from dflash_jax.attention import PAGE_SIZE, HostKVCache, KVCache, PageTable
+from dflash_jax.attention.offload import BLOCK
 from dflash_jax.drafters import Drafter, History
 from dflash_jax.models import Shortlist, Target
-from dflash_jax.sampling import SamplerState, SamplingParams
+from dflash_jax.sampling import SamplerState, SamplingParams, Status
 from dflash_jax.sampling.state import one_each, padded
 
 
@@ -30,12 +31,38 @@ class Caches(struct.PyTreeNode):
     def empty(cls, target: Target, drafter: Drafter, pages: int, page_size: int = PAGE_SIZE) -> Self:
         return cls(target.empty_cache(pages, page_size), drafter.empty_cache(pages, page_size), pages, page_size)
 
+    @classmethod
+    def on_host(
+        cls, target: Target, drafter: Drafter, pages: int, page_size: int = PAGE_SIZE, block: int = BLOCK
+    ) -> Self:
+        """The same pools in pinned host memory. Attention reads `block` tokens of a layer at a time."""
+
+        def offloaded(pool: KVCache) -> HostKVCache:
+            layers, count, kv_heads, size, dim = pool.keys.shape
+            sizes = {"layers": layers, "pages": count, "kv_heads": kv_heads, "head_dim": dim, "page_size": size}
+            return HostKVCache.empty(**sizes, dtype=pool.keys.dtype, block=block)
+
+        return jax.tree.map(offloaded, cls.offloadable(target, drafter, pages, page_size), is_leaf=_is_pool)
+
+    @classmethod
+    def offloadable(cls, target: Target, drafter: Drafter, pages: int, page_size: int) -> Self:
+        """The pools' shapes. Raises if any is of a kind that cannot live on the host."""
+        shapes = jax.eval_shape(lambda: cls.empty(target, drafter, pages, page_size))
+        if not all(map(_is_pool, jax.tree.leaves(shapes, is_leaf=_is_pool))):
+            raise ValueError("offload needs a target and a drafter that keep nothing but a KVCache")
+        return shapes
+
 
 class Negatives(struct.PyTreeNode):
     """What prefill reads for guidance's second branch. A row without guidance has length 0."""
 
     tokens: Int32[Array, "batch max_context"]
     lengths: Int32[Array, " batch"]
+
+    @classmethod
+    def of(cls, prompts: Sequence[np.ndarray], outputs: Sequence[Sequence[int]], width: int) -> Self:
+        texts = [[*ids, *output] if len(ids) else [] for ids, output in zip(prompts, outputs, strict=True)]
+        return cls(*jax.device_put((padded(texts, width), np.array(list(map(len, texts)), np.int32))))
 
 
 class DecodeState(struct.PyTreeNode):
@@ -88,7 +115,7 @@ class DecodeState(struct.PyTreeNode):
             raise ValueError(f"the prompts and their budgets need {sum(page_counts)} pages; caches has {caches.pages}")
         table = PageTable.consecutive(page_counts, width=-(-width // page_size))
         shortlist = Shortlist.of(target, [each.allowed_ranges for each in params if each.max_new_tokens])
-        return cls(sampler, table, caches, _negatives(negative, outputs, width) if guided else None, shortlist)
+        return cls(sampler, table, caches, Negatives.of(negative, outputs, width) if guided else None, shortlist)
 
     @property
     def branches(self) -> int:
@@ -117,6 +144,21 @@ class DecodeState(struct.PyTreeNode):
         """Tokens that rounds may still emit: none for a row that is finished or still in prefill."""
         return jnp.where(self.unread.any(axis=0), 0, self.sampler.budgets)
 
+    def assign(self, slots: Int32[Array, " new"], new: Self) -> Self:
+        """Gives `slots` to the rows of `new`, which uses the same pools. A slot past the last drops its row."""
+        size = len(self.sampler.tokens)
+        sequences = jnp.where(slots < size, slots + size * jnp.arange(self.branches)[:, None], 2 * size).ravel()
+        return self.replace(
+            sampler=self.sampler.assign(slots, new.sampler),
+            table=jax.tree.map(lambda old, rows: old.at[sequences].set(rows), self.table, new.table),
+            negatives=jax.tree.map(lambda old, rows: old.at[slots].set(rows), self.negatives, new.negatives),
+        )
+
+    def keep(self, kept: Bool[Array, " batch"], pages: Int32[Array, "sequences width"]) -> Self:
+        """Stops and empties the other rows, and takes a new table of pages."""
+        sampler = self.sampler.replace(status=jnp.where(kept, self.sampler.status, int(Status.STOP)))
+        return self.replace(sampler=sampler, table=PageTable(pages, self.table.lengths * jnp.tile(kept, self.branches)))
+
     def history(self, nodes: int | None = None) -> History:
         """What a drafter sees."""
         return History(self.sampler.tokens, self.positive_table, self.budgets, self.shortlist, nodes)
@@ -130,7 +172,7 @@ def pages_needed(prompt_length: int, budget: int, page_size: int) -> int:
     return -(-(prompt_length + budget) // page_size) if prompt_length and budget else 0
 
 
-def check_negative(ids: Any, params: SamplingParams, vocab_size: int, max_context: int) -> np.ndarray:
+def check_negative(ids: Any, params: SamplingParams, vocab_size: int, max_context: int | None) -> np.ndarray:
     """The ids that the negative branch runs, which are none at a scale of 1."""
     if ids is None:
         if params.guidance_scale != 1:
@@ -141,6 +183,5 @@ def check_negative(ids: Any, params: SamplingParams, vocab_size: int, max_contex
     return checked[:0] if params.guidance_scale == 1 else checked
 
 
-def _negatives(prompts: Sequence[np.ndarray], outputs: Sequence[Sequence[int]], width: int) -> Negatives:
-    texts = [[*ids, *output] if len(ids) else [] for ids, output in zip(prompts, outputs, strict=True)]
-    return Negatives(*jax.device_put((padded(texts, width), np.array(list(map(len, texts)), np.int32))))
+def _is_pool(node: Any) -> bool:
+    return isinstance(node, KVCache)

@@ -17,18 +17,20 @@ from pallas_kernels.backend import on_gpu
 
 class Device(NamedTuple):
     bytes_per_second: float
+    bus_bytes_per_second: float  # From the host's memory.
     one_row_speedup: float  # A single row's product skips the repacking of its weights.
     flops: dict[str, float]
     layer_seconds: float  # Launches and their ramps.
     row_seconds: float  # For each row of each layer, besides its products.
-    # The host's time for a dispatch, and for each of its arrays, while the device could be working.
+    # The host's time for a dispatch, for each of its arrays, while the device could be working.
     dispatch_seconds: float
     array_seconds: float
+    sequence_seconds: float  # And for each sequence's results.
 
 
 # Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
-GPU = Device(3.0e12, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 6e-6)
-CPU = Device(27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6, 0, 0)
+GPU = Device(3.0e12, 46e9, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 6e-6, 10e-6)
+CPU = Device(27e9, 27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6, 0, 0, 0)
 
 # A block drafter runs no more rows than this, however large its tree.
 _DRAFTER_ROWS = 16
@@ -54,6 +56,7 @@ class Costs:
     target: Model
     drafter: Model
     arrays: int
+    offloaded: bool = False
 
     @classmethod
     def of(cls, target: Target, drafter: Drafter) -> Self:
@@ -78,8 +81,15 @@ class Costs:
 
     def burst(self, sequences: int, nodes: int) -> int:
         """Rounds in one dispatch: enough that the device does not wait for the host."""
-        host_seconds = self.device.dispatch_seconds + self.arrays * self.device.array_seconds
+        host_seconds = self._dispatch_seconds + (sequences - 1) * self.device.sequence_seconds
         return min(max(math.ceil(host_seconds / self.round_seconds(sequences, nodes, 0)), 1), _LONGEST_BURST)
+
+    def prefill_seconds(self, sequences: int, chunk: int) -> float:
+        return self._dispatch_seconds + self._pass_seconds(self.target, sequences, chunk, 0)
+
+    @property
+    def _dispatch_seconds(self) -> float:
+        return self.device.dispatch_seconds + self.arrays * self.device.array_seconds
 
     def _pass_seconds(self, model: Model, sequences: int, nodes: int, context: int) -> float:
         device, rows = self.device, sequences * nodes
@@ -88,6 +98,7 @@ class Costs:
         products = (reading**1.5 + multiplying**1.5) ** (1 / 1.5)  # They overlap, but not wholly.
         sweeps = (1 + math.ceil(nodes / _NODES_PER_SWEEP)) / 2
         attention = context * model.kv_bytes * sweeps / device.bytes_per_second
+        attention += context * model.kv_bytes / device.bus_bytes_per_second * self.offloaded
         launching = device.layer_seconds * (1 if rows <= _FUSED_ROWS else 1.4)
         return products + attention + model.layers * (launching + rows * device.row_seconds)
 

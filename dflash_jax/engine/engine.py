@@ -1,27 +1,30 @@
 """The front door: prompts in, completions out."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding.state import check_negative
 from dflash_jax.drafters import Drafter, NGram, load_drafter
+from dflash_jax.engine.call import Call, Cancelled, OnToken
 from dflash_jax.engine.grammar import Grammars
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import TreeOption
-from dflash_jax.engine.programs import Programs
 from dflash_jax.engine.request import Completion, Request
-from dflash_jax.engine.runner import Runner
+from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
-from dflash_jax.engine.text import Conversation, Tokenizer
+from dflash_jax.engine.text import Conversation, Text, Tokenizer
 from dflash_jax.engine.transcript import Transcript
 from dflash_jax.models import Target, load_target, pack_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
@@ -33,8 +36,6 @@ from pallas_kernels.best_first import MAX_NODES
 type Prompt = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Negatives = Sequence[Prompt | Conversation | None] | None
-type OnToken = Callable[[int, int], object] | None
-type Cancelled = Callable[[], object] | None
 
 
 class Engine:
@@ -56,8 +57,12 @@ class Engine:
         max_batch: The most requests that run together.
         max_context: The most tokens in a prompt and its output together.
         prefill_chunk: Prompt tokens in one pass, shared among the batch's rows.
-        kv_tokens: The KV pool's capacity.
+        kv_tokens: The capacity of the device's KV pool.
         page_size: Tokens in a page of the pool.
+        prefix_cache: Whether a request reuses the pages of an earlier text that starts as its own does.
+        offload: Whether a request that outgrows the device's pool moves to one in pinned host memory.
+        host_tokens: The capacity of that pool.
+        offload_block: Tokens of a layer that cross to the device at once.
     """
 
     def __init__(
@@ -77,6 +82,10 @@ class Engine:
         prefill_chunk: int | None = None,
         kv_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
+        prefix_cache: bool = True,
+        offload: bool = False,
+        host_tokens: int | None = None,
+        offload_block: int | None = None,
     ) -> None:
         drafter = Drafter() if drafter is None else drafter
         if not isinstance(drafter, Drafter):
@@ -90,25 +99,35 @@ class Engine:
             checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
         # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
         self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
-        self.target, self.drafter, self.accept_rule, self.implementation = target, drafter, accept_rule, implementation
-        programs = Programs(target, drafter.prepare(target), accept_rule)
+        self.accept_rule, self.implementation = accept_rule, implementation
+        self.interrupted: list[Completion] = []
+        prepared = drafter.prepare(target)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
         self.limits = Limits.choose(
             target,
             drafter,
+            nodes=self.tree if isinstance(self.tree, int) else 1 if self.tree else 16,
             max_batch=max_batch,
             max_context=max_context,
             prefill_chunk=prefill_chunk,
             kv_tokens=kv_tokens,
             page_size=page_size,
+            prefix_cache=prefix_cache,
+            offload=offload,
+            host_tokens=host_tokens,
+            offload_block=offload_block,
         )
         vocab_size, eos = len(target.embedding), self.generation_config.get("eos_token_id")
         eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
         self._eos = [checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos]
         self._real_tokens = self.tokenizer.size if self.tokenizer else None
+        self._models: tuple[Target, Drafter] | None = target, drafter
+        self._news: dict[Request, None] = {}
         self._runner = Runner(
-            programs,
+            target,
+            prepared,
+            accept_rule,
             self.limits,
             self.tree,
             eos_token_ids=self._eos,
@@ -159,6 +178,7 @@ class Engine:
         negative_prompts: Negatives = None,
         on_token: OnToken = None,
         cancelled: Cancelled = None,
+        progress: bool | None = None,
     ) -> list[Completion]:
         """Continues raw texts or id lists.
 
@@ -167,9 +187,11 @@ class Engine:
             params: One for all, or one each. None takes the model's own.
             negative_prompts: For guidance: one for each prompt, or None where `guidance_scale` is 1.
             on_token: Called with the prompt's index and the token id, for each output token in order.
-            cancelled: Asked before each dispatch. Once it is true, unfinished requests end with what they have.
+            cancelled: Asked before each step. Once it is true, unfinished requests end with what they have.
+            progress: Whether to show a bar. By default a terminal or notebook gets one, once several prompts take long.
         """
-        return self._complete(self._requests(prompts, params, negative_prompts, self.encode), on_token, cancelled)
+        call = Call(on_token, cancelled, progress)
+        return self._complete(call, self._requests(prompts, params, negative_prompts, self._prepare))
 
     def chat(
         self,
@@ -179,11 +201,12 @@ class Engine:
         negative_prompts: Negatives = None,
         on_token: OnToken = None,
         cancelled: Cancelled = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> list[Completion]:
         """`generate` for lists of messages. `options`, such as `enable_thinking=False`, go to the chat template."""
-        encode = functools.partial(self._encode_chat, **options)
-        return self._complete(self._requests(conversations, params, negative_prompts, encode), on_token, cancelled)
+        call, render = Call(on_token, cancelled, progress), functools.partial(self._render, **options)
+        return self._complete(call, self._requests(conversations, params, negative_prompts, render))
 
     def stream(
         self,
@@ -195,31 +218,84 @@ class Engine:
     ) -> Stream:
         """Pieces of text as they come, for a raw prompt, or for a conversation with its template `options`."""
         self._require_tokenizer()
-        [request] = self._requests([prompt], params, [negative_prompt], functools.partial(self.encode, **options))
+        [request] = self._requests([prompt], params, [negative_prompt], functools.partial(self._prepare, **options))
         return Stream(self._runner, request)
+
+    def submit(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        negative_prompt: Prompt | Conversation | None = None,
+        **options: Any,
+    ) -> Request:
+        """Checks and queues a raw prompt, or a conversation with its template `options`. `step` does the work."""
+        [request] = self._requests([prompt], params, [negative_prompt], functools.partial(self._prepare, **options))
+        self._runner.submit([request], self._news)
+        return request
+
+    def step(self) -> list[Request]:
+        """Some prefill and a burst of rounds. Returns the submitted requests that have since grown or ended."""
+        return self._runner.step(self._news)
+
+    def cancel(self, request: Request) -> None:
+        """Ends a submitted request with what it has, and frees its pages. One that has ended stays as it is."""
+        if not isinstance(request, Request) or request.news is not self._news:
+            raise ValueError(f"cancel takes a request that this engine's submit returned, not {request!r}")
+        self._runner.cancel([request])
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has work to do, or a request to return."""
+        stats = self.stats()
+        return bool(stats.waiting or stats.running or self._news)
+
+    def stats(self) -> Stats:
+        return self._runner.stats()
+
+    def clear_prefix_cache(self) -> None:
+        self._runner.clear_prefix_cache()
 
     def encode(self, prompt: Prompt | Conversation, /, **options: Any) -> Sequence[int]:
         """The ids of a raw prompt, or of a conversation with its template `options`."""
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return self._encode_chat(prompt, **options)
-        if options:
-            raise ValueError(f"template options ({', '.join(options)}) need a conversation, not a raw prompt")
-        if isinstance(prompt, str):
-            return self._require_tokenizer().encode(prompt, self.limits.max_context)
-        return cast(Sequence[int], prompt)
+        return self._encode([self._prepare(prompt, **options)])[0]
 
     def warmup(self, batch: int = 1, prompt_length: int | None = None, params: SamplingParams | None = None) -> None:
-        """Compiles what `batch` prompts need to run together, at up to `prompt_length` tokens (default: any).
+        """Compiles what up to `batch` prompts need to run together, at up to `prompt_length` tokens (default: any).
 
-        `params` matter only if they have guidance, a grammar or narrow allowed ranges, which take other programs.
+        `params` matter only if they have guidance, a grammar or narrow allowed ranges, which take other programs, and
+        for whether such a request can need offload.
         """
         longest = (
             self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
         )
         [params] = one_each(params or SamplingParams(), 1)
         like = self._request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
-        with self._runner.lock:
-            self._runner.warmup(like, checks.integer("batch", batch, 1), min(longest, self.limits.prefill_chunk))
+        self._runner.warmup(like, checks.integer("batch", batch, 1), longest, params.max_new_tokens)
+
+    def close(self) -> None:
+        """Cancels every request, frees the pools, and lets go of the weights and programs."""
+        self._runner.close()
+        self._models = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def target(self) -> Target:
+        return self._require_models()[0]
+
+    @property
+    def drafter(self) -> Drafter:
+        return self._require_models()[1]
+
+    def _require_models(self) -> tuple[Target, Drafter]:
+        if self._models is None:
+            raise RuntimeError("this engine is closed")
+        return self._models
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
@@ -230,11 +306,24 @@ class Engine:
             raise ValueError("this model has no tokenizer.json, so it works with token ids only")
         return self.tokenizer
 
-    def _encode_chat(self, conversation: Any, /, **options: Any) -> list[int]:
-        return self._require_tokenizer().encode_chat(conversation, self.limits.max_context, options)
+    def _render(self, conversation: Any, /, **options: Any) -> Text:
+        return self._require_tokenizer().render(conversation, self.limits.max_context, options)
+
+    def _prepare(self, prompt: Any, /, **options: Any) -> Any:
+        """A checked `Text`, or else the ids as they came."""
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            return self._render(prompt, **options)
+        if options:
+            raise ValueError(f"template options ({', '.join(options)}) need a conversation, not a raw prompt")
+        return self._require_tokenizer().checked(prompt, self.limits.max_context) if isinstance(prompt, str) else prompt
+
+    def _encode(self, prepared: list[Any]) -> list[Any]:
+        texts = [each for each in prepared if isinstance(each, Text)]
+        encoded = iter(self._require_tokenizer().encode(texts) if texts else ())
+        return [next(encoded) if isinstance(each, Text) else each for each in prepared]
 
     def _requests(
-        self, prompts: Sequence[Any], params: Params, negatives: Negatives, encode: Callable[..., Sequence[int]]
+        self, prompts: Sequence[Any], params: Params, negatives: Negatives, prepare: Callable[[Any], Any]
     ) -> list[Request]:
         """Checks every request before any runs."""
         started = time.perf_counter()
@@ -248,12 +337,19 @@ class Engine:
         params = one_each(params, len(prompts))
         if all(each.guidance_scale == 1 for each in params) and any(each is not None for each in negatives):
             raise ValueError("a negative prompt has no effect without a guidance_scale other than 1")
-        requests = []
-        for index, each in enumerate(params):
-            with checks.about(f"prompts[{index}]: " if len(prompts) > 1 else ""):
+
+        def about(index: int) -> contextlib.AbstractContextManager[None]:
+            return checks.about(f"prompts[{index}]: " if len(prompts) > 1 else "")
+
+        prepared, requests = [], []
+        for index in range(len(prompts)):
+            with about(index):
+                prepared.append(prepare(prompts[index]))
                 with checks.about("negative prompt: "):
-                    negative = None if negatives[index] is None else encode(negatives[index])
-                requests.append(self._request(encode(prompts[index]), each.seeded(), negative, started))
+                    prepared.append(None if negatives[index] is None else prepare(negatives[index]))
+        for index, (ids, negative) in enumerate(itertools.batched(self._encode(prepared), 2)):
+            with about(index):
+                requests.append(self._request(ids, params[index].seeded(), negative, started))
         return requests
 
     def _request(self, ids: Any, params: SamplingParams, negative: Any, started: float = 0.0) -> Request:
@@ -261,36 +357,26 @@ class Engine:
         params.check(vocab_size, self._real_tokens)
         if params.stop and (special := self._require_tokenizer().special_stops(params.stop)):
             params = dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, *special])
-        prompt = checks.prompt(ids, params.max_new_tokens, vocab_size, limits.max_context).tolist()
-        request = Request(
+        prompt = checks.prompt(ids, params.max_new_tokens, vocab_size).astype(np.int32)
+        negative = check_negative(negative, params, vocab_size, None).astype(np.int32)
+        limits.check_room(len(prompt), params.max_new_tokens, len(negative))
+        return Request(
             prompt,
             params,
-            check_negative(negative, params, vocab_size, limits.max_context).tolist() or None,
+            negative if len(negative) else None,
             self._grammars.of(params) if params.has_grammar else None,
             Transcript(self.tokenizer, prompt, params.stop) if self.tokenizer else None,
             started,
         )
-        if (pages := request.pages(limits.page_size)) > limits.pages:
-            raise ValueError(
-                f"the prompt and its negative, each with max_new_tokens, need kv_tokens={pages * limits.page_size}, "
-                f"not {limits.pages * limits.page_size}"
-            )
-        return request
 
-    def _complete(self, requests: list[Request], on_token: OnToken, cancelled: Cancelled) -> list[Completion]:
-        for name, hook in {"on_token": on_token, "cancelled": cancelled}.items():
-            if not (hook is None or callable(hook)):
-                raise ValueError(f"{name} must be a function, not {hook!r}")
-        indices, told = {request: index for index, request in enumerate(requests)}, dict.fromkeys(requests, 0)
-        with self._runner.lock:
-            dispatches = self._runner.serve(requests)
-            while not (cancelled and cancelled()) and (changed := next(dispatches, None)) is not None:
-                if on_token:
-                    for request in changed:
-                        for token in request.output[told[request] :]:
-                            on_token(indices[request], token)
-                        told[request] = len(request.output)
-        return [request.completion() for request in requests]
+    def _complete(self, call: Call, requests: list[Request]) -> list[Completion]:
+        try:
+            return call.run(self._runner, requests)
+        except BaseException as error:
+            self._runner.cancel(requests)
+            self.interrupted = [request.completion() for request in requests]
+            error.add_note("engine.interrupted holds what each prompt of this call had produced.")
+            raise
 
 
 def _check_options(tree: Any = None, quantize: Any = None, pack: Any = False, **others: Any) -> None:

@@ -1,20 +1,31 @@
 """The sizes that an engine works within, and defaults for them that fit the device."""
 
 import dataclasses
+import os
 from typing import Self
 
 import jax
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
+from dflash_jax.attention.offload import BLOCK
 from dflash_jax.decoding import Caches
+from dflash_jax.decoding.state import pages_needed
 from dflash_jax.drafters import Drafter
 from dflash_jax.models import Target
 from pallas_kernels.backend import on_gpu
 
-_HOST_POOL_BYTES = 2**30
+_CPU_POOL_BYTES = 2**30
 # Under half, because an interrupted call's traceback can keep its pool alive beside the replacement.
 _SHARE_OF_FREE_MEMORY = 0.4
+# JAX pins no more than 64 GiB, unless told to.
+_MOST_PINNED_BYTES = 60 * 2**30
+# Each node of a round has a row of float32 logits.
+_MOST_ROUND_ROWS = 4096
+# A model no wider than this needs four times the rows to fill a GPU.
+_SMALL_HIDDEN_SIZE = 1024
+# Attention over a chunk this long takes longer than the bus needs to bring it the context.
+_OFFLOAD_CHUNK = 16_384
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +35,10 @@ class Limits:
     prefill_chunk: int
     page_size: int
     pages: int
+    prefix_cache: bool
+    advice: str = dataclasses.field(repr=False)  # How to get a longer context.
+    offload_block: int | None = None  # Set if the pool is on the host.
+    offload: "Limits | None" = None  # For requests that outgrow this pool.
 
     @classmethod
     def choose(
@@ -31,48 +46,114 @@ class Limits:
         target: Target,
         drafter: Drafter,
         *,
+        nodes: int = 1,
         max_batch: int | None = None,
         max_context: int | None = None,
         prefill_chunk: int | None = None,
         kv_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
+        prefix_cache: bool = True,
+        offload: bool = False,
+        host_tokens: int | None = None,
+        offload_block: int | None = None,
     ) -> Self:
-        def given(name: str, value: int | None, default: int) -> int:
-            return default if value is None else checks.integer(name, value, 1)
-
-        max_batch = given("max_batch", max_batch, 32 if on_gpu() else 8)
-        prefill_chunk = given("prefill_chunk", prefill_chunk, 2048 if on_gpu() else 128)
+        """`nodes` is the fewest that a round can have."""
+        scale = 4 if target.embedding.shape[1] <= _SMALL_HIDDEN_SIZE else 1
+        widest = min(256 * scale, 1 << (_MOST_ROUND_ROWS // nodes).bit_length() - 1)
+        batch = _given("max_batch", max_batch, widest if on_gpu() else 8)
+        chunk = _given("prefill_chunk", prefill_chunk, 2048 * scale if on_gpu() else 128)
         page_size = checks.integer("page_size", page_size, 1)
-        context = given("max_context", max_context, target.max_context)
+        context = _given("max_context", max_context, target.max_context)
         if context > target.max_context:
             raise ValueError(f"max_context={context} exceeds the model's limit of {target.max_context}")
+        if not checks.flag("offload", offload) and (host_tokens, offload_block) != (None, None):
+            raise ValueError("host_tokens and offload_block have no effect without offload=True")
 
         one_page = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, page_size))
-        page_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_page))
-        free, context_pages = _free_bytes(target), -(-context // page_size)
-        spare = _HOST_POOL_BYTES if free is None else int(free * _SHARE_OF_FREE_MEMORY)
+        page_bytes = max(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_page)), 1)
+        context_pages = -(-context // page_size)
+        least = 1 if max_context is None else context_pages
+
+        def pool(name: str, tokens: int | None, default_pages: int, free: int | None) -> int:
+            pages = -(-_given(name, tokens, default_pages * page_size) // page_size)
+            if free is not None and pages * page_bytes > free:
+                raise ValueError(
+                    f"a KV pool of {pages * page_size} tokens takes {pages * page_bytes / 2**30:.1f} GiB, and "
+                    f"{free / 2**30:.1f} GiB is free; lower {name} or max_context"
+                )
+            return pages
+
+        free = _free_bytes(target)
+        spare = _CPU_POOL_BYTES if free is None else int(free * _SHARE_OF_FREE_MEMORY)
         # A guided request is two sequences.
-        pages = min(spare // max(page_bytes, 1), max(max_batch, 2) * context_pages)
-        pages = max(pages, 1 if max_context is None else context_pages)
-        pages = -(-given("kv_tokens", kv_tokens, pages * page_size) // page_size)
-        if free is not None and pages * page_bytes > free:
+        pages = min(spare // page_bytes, max(batch, 2) * context_pages)
+        pages = pool("kv_tokens", kv_tokens, max(pages, 1 if offload else least), free)
+        memory, host_pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0
+        if offload:
+            Caches.offloadable(target, drafter, 1, page_size)
+            host_pages = min(min(memory // 2, _MOST_PINNED_BYTES) // page_bytes, context_pages)
+            host_pages = pool("host_tokens", host_tokens, max(host_pages, least), memory)
+
+        room, remedy = max(pages, host_pages) * page_size, "host_tokens" if offload else "kv_tokens, or offload=True"
+        if max_context is not None and context > room:
+            raise ValueError(f"max_context={max_context} exceeds the pool's {room} tokens; it needs more {remedy}")
+        advice = "raise max_context" if context < target.max_context else "the model's limit; lower max_new_tokens"
+        advice = f"the pool's size; that needs more {remedy}" if room < context else advice
+        limits = cls(
+            batch, min(context, room), chunk, page_size, pages, checks.flag("prefix_cache", prefix_cache), advice
+        )
+        if not offload:
+            return limits
+        # The ring of two blocks is never larger than the device's pool.
+        block = _given("offload_block", offload_block, min(BLOCK, -(-pages * page_size * target.layer_count // 2)))
+        chunk = _given("prefill_chunk", prefill_chunk, _OFFLOAD_CHUNK if on_gpu() else chunk)
+        # The bus is the limit, so a batch would gain nothing.
+        on_host = dataclasses.replace(limits, max_batch=1, prefill_chunk=chunk, pages=host_pages, offload_block=block)
+        return dataclasses.replace(limits, offload=on_host)
+
+    @property
+    def context_pages(self) -> int:
+        return -(-self.max_context // self.page_size)
+
+    def check_room(self, prompt: int, budget: int, negative: int = 0) -> None:
+        """Raises for a request of these lengths that could never run."""
+        for name, length in {"prompt": prompt, "negative prompt": negative}.items():
+            if length + budget > self.max_context:
+                raise ValueError(
+                    f"the {name}'s {length} tokens and max_new_tokens={budget} exceed max_context={self.max_context} "
+                    f"({self.advice})"
+                )
+        needed = sum(pages_needed(length, budget, self.page_size) for length in (prompt, negative))
+        name, last = ("host_tokens", self.offload) if self.offload else ("kv_tokens", self)
+        if needed > max(self.pages, last.pages):
             raise ValueError(
-                f"a KV pool of {pages * page_size} tokens takes {pages * page_bytes / 2**30:.1f} GiB, and "
-                f"{free / 2**30:.1f} GiB is free; lower kv_tokens or max_context"
+                f"the prompt and its negative, each with max_new_tokens, need {name}={needed * self.page_size}, "
+                f"not {last.pages * self.page_size}"
             )
-        if max_context is not None and context_pages > pages:
-            raise ValueError(f"max_context={max_context} needs as many kv_tokens, not {kv_tokens}")
-        return cls(max_batch, min(context, pages * page_size), prefill_chunk, page_size, pages)
 
     def batch_bucket(self, requests: int) -> int:
         return min(1 << (requests - 1).bit_length(), self.max_batch)
 
-    def chunk_bucket(self, batch: int, longest_prompt: int) -> int:
-        """Prefill tokens for each row. Buckets are few and far apart, because each is a program to compile."""
+    def chunk_bucket(self, branches: int, tokens: int) -> int:
+        """A lone prompt's chunk. Buckets are few and far apart, because each is a program to compile."""
         chunk = 128
-        while chunk < longest_prompt:
+        while chunk < tokens:
             chunk *= 4
-        return min(chunk, max(self.prefill_chunk // batch, 1), self.max_context)
+        return min(chunk, max(self.prefill_chunk // branches, 1), self.max_context)
+
+    def prefill_shapes(self, branches: int, tokens: int, *, together: bool) -> list[tuple[int, int]]:
+        """The rows and chunks for prompts of up to that many tokens: each alone, and as many as fit `together`."""
+        room, longest = self.prefill_chunk // branches, self.chunk_bucket(branches, tokens)
+        alone = sorted(
+            {min(self.chunk_bucket(branches, 2**power), longest) for power in range(longest.bit_length() + 1)}
+        )
+        chunks = [max(min(room // 4, alone[0]), 1), *alone[1:]] if together else []
+        shapes = [(min(room // chunk, self.max_batch), chunk) for chunk in chunks]
+        return [(1, chunk) for chunk in alone] + [shape for shape in shapes if shape[0] > 1]
+
+
+def _given(name: str, value: int | None, default: int) -> int:
+    return default if value is None else checks.integer(name, value, 1)
 
 
 def _free_bytes(target: Target) -> int | None:

@@ -20,7 +20,6 @@ WEAK_REACH, STRONG_REACH = 1.0, 6.0
 _MOST_NODES = 128
 # With a grammar the host makes a mask for each node, while the device waits.
 _GRAMMAR_NODES = 16
-_TYPICAL_CONTEXT = 512
 # Each node count is a program to compile, so it must gain this much.
 _LEAST_GAIN = 1.03
 
@@ -35,6 +34,7 @@ class Plan:
     costs: Costs
     tree: TreeOption
     most_nodes: int
+    typical_context: int = 512
 
     @classmethod
     def of(cls, target: Target, drafter: Drafter, state: DecodeState, tree: TreeOption) -> Self:
@@ -48,6 +48,10 @@ class Plan:
         nodes = jax.eval_shape(largest, target, drafter, state).tokens.shape[1]
         return cls(Costs.of(target, drafter), tree, min(nodes, _MOST_NODES) if tree == "auto" else nodes)
 
+    def offloaded(self, context: int) -> Self:
+        """For sequences of at least `context` tokens, whose KV crosses the bus in every round."""
+        return dataclasses.replace(self, costs=dataclasses.replace(self.costs, offloaded=True), typical_context=context)
+
     def stages(self, sequences: int, grammar: bool) -> list[Stage]:
         """In rising order of nodes."""
         most = min(self.most_nodes, _GRAMMAR_NODES) if grammar else self.most_nodes
@@ -60,7 +64,7 @@ class Plan:
         """1, and the best for weak and for strong drafts."""
 
         def speed(nodes: int, reach: float) -> float:
-            seconds = self.costs.round_seconds(sequences, nodes, sequences * _TYPICAL_CONTEXT)
+            seconds = self.costs.round_seconds(sequences, nodes, sequences * self.typical_context)
             return expected_tokens(nodes, reach) / seconds
 
         sizes, chosen = sorted({min(2**power, most) for power in range(_MOST_NODES.bit_length())}), [1]

@@ -2,49 +2,79 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Int32
 
 from dflash_jax import decoding
 from dflash_jax.decoding import DecodeState
 from dflash_jax.drafters import Drafter
 from dflash_jax.models import Target
-from dflash_jax.sampling import AcceptRule, Status, Verdict
+from dflash_jax.sampling import AcceptRule, Verdict
 from dflash_jax.tree import Tree
 
 
 class Stage(NamedTuple):
     """A grammar needs each draft on the host: "propose" gives one, and each "verify" the next of its size."""
 
-    name: Literal["prefill", "rounds", "propose", "verify"]
-    rows: int | None  # For each sequence: a prefill's chunk, or a tree's nodes. None is the drafter's own choice.
+    name: Literal["prefill", "join", "rounds", "propose", "verify"]
+    rows: int | None  # A prefill's chunk, the sequences that join, or a tree's nodes. None is the drafter's own choice.
     rounds: int = 1
 
 
-class Programs:
-    def __init__(self, target: Target, drafter: Drafter, accept_rule: AcceptRule) -> None:
-        self.target, self.drafter, self._accept_rule = target, drafter, accept_rule
-        self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
+class Shape(NamedTuple):
+    """All that a state's programs depend on."""
 
-    def compile(self, state: DecodeState, stages: list[Stage]) -> float:
-        """Readies the stages, side by side. Returns the seconds that took."""
+    size: int
+    branches: int
+    head_width: int | None
+
+    @classmethod
+    def of(cls, state: DecodeState) -> Self:
+        return cls(len(state.sampler.tokens), state.branches, len(state.shortlist.ids) if state.shortlist else None)
+
+
+# The arguments of `DecodeState.keep`.
+type Seating = tuple[Array, Array]
+
+
+class Programs:
+    """For one pair of pools. `on_compile` is told the seconds of each wait for the compiler."""
+
+    def __init__(
+        self, target: Target, drafter: Drafter, accept_rule: AcceptRule, on_compile: Callable[[float], None]
+    ) -> None:
+        self.target, self.drafter, self._accept_rule, self._on_compile = target, drafter, accept_rule, on_compile
+        self._compiled: dict[tuple[Stage, Shape], jax.stages.Compiled] = {}
+
+    def has(self, stage: Stage, shape: Shape) -> bool:
+        return (stage, shape) in self._compiled
+
+    def compile(self, wanted: Iterable[tuple[Stage, DecodeState]]) -> None:
+        """Readies the stages, side by side."""
         started = time.perf_counter()
-        stages = stages + [Stage("propose", stage.rows) for stage in stages if stage.name == "verify"]
-        if not (missing := [stage for stage in stages if _key(state, stage) not in self._compiled]):
-            return 0.0
+        compiling: dict[tuple[Stage, Shape], Future[jax.stages.Compiled]] = {}
         with ThreadPoolExecutor() as pool:
-            compiling = {_key(state, stage): pool.submit(self._lower(state, stage).compile) for stage in missing}
+            for stage, state in wanted:
+                for each in (stage, Stage("propose", stage.rows)) if stage.name == "verify" else (stage,):
+                    if (key := (each, Shape.of(state))) not in self._compiled and key not in compiling:
+                        compiling[key] = pool.submit(self._lower(state, each).compile)
             self._compiled |= {key: future.result() for key, future in compiling.items()}
-        return time.perf_counter() - started
+        if compiling:
+            self._on_compile(time.perf_counter() - started)
 
     def run(self, stage: Stage, state: DecodeState, *inputs: Any) -> Any:
-        return self._compiled[_key(state, stage)](self.target, self.drafter, state, *inputs)
+        """A join returns a state without pools or a head, which it leaves alone."""
+        program = self._compiled[stage, Shape.of(state)]
+        if stage.name == "join":
+            return program(bare(state), *inputs)
+        return program(self.target, self.drafter, state, *inputs)
 
     def _lower(self, state: DecodeState, stage: Stage) -> jax.stages.Lowered:
         propose = functools.partial(decoding.propose, nodes=stage.rows)
@@ -53,31 +83,40 @@ class Programs:
             return _reported(*decoding.prefill(target, drafter, state, stage.rows or 0, mask))
 
         def verify(
-            target: Target, drafter: Drafter, state: DecodeState, tree: Tree, mask: Array
+            target: Target, drafter: Drafter, state: DecodeState, seating: Seating, tree: Tree, mask: Array
         ) -> tuple[DecodeState, Array, Tree]:
-            state, report = _reported(*decoding.verify(target, drafter, state, tree, self._accept_rule, mask))
-            return state, report, propose(target, drafter, state)
+            state, verdict = decoding.verify(target, drafter, state.keep(*seating), tree, self._accept_rule, mask)
+            return *_reported(state, verdict), propose(target, drafter, state)
 
-        def rounds(target: Target, drafter: Drafter, state: DecodeState) -> tuple[DecodeState, Array]:
-            state, verdicts = decoding.steps(target, drafter, state, stage.rounds, stage.rows, self._accept_rule)
-            return _reported(state, verdicts)
+        def rounds(target: Target, drafter: Drafter, state: DecodeState, seating: Seating) -> tuple[DecodeState, Array]:
+            state = state.keep(*seating)
+            return _reported(*decoding.steps(target, drafter, state, stage.rounds, stage.rows, self._accept_rule))
 
         def lower(function: Callable[..., Any], *inputs: Any) -> jax.stages.Lowered:
             donated = () if stage.name == "propose" else 2
             return jax.jit(function, donate_argnums=donated).lower(self.target, self.drafter, state, *inputs)
 
         batch, words = state.sampler.settings.allowed.shape
+
+        def joining(rows: Array) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(rows) // batch * (stage.rows or 0), *rows.shape[1:]), rows.dtype)
+
+        seating = jax.ShapeDtypeStruct((batch,), bool), jax.ShapeDtypeStruct(state.table.pages.shape, jnp.int32)
         match stage.name:
             case "prefill":
                 return lower(prefill, jax.ShapeDtypeStruct((batch, words), jnp.int32))
+            case "join":
+                slots, new = jax.tree.map(joining, (state.sampler.lengths, bare(state)))
+                return jax.jit(DecodeState.assign, donate_argnums=0).lower(bare(state), slots, new)
             case "verify":
                 tree = jax.eval_shape(propose, self.target, self.drafter, state)
-                return lower(verify, tree, jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32))
-        return lower(rounds if stage.name == "rounds" else propose)
+                return lower(verify, seating, tree, jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32))
+        return lower(rounds, seating) if stage.name == "rounds" else lower(propose)
 
 
-def _key(state: DecodeState, stage: Stage) -> tuple[Any, ...]:
-    return stage, len(state.sampler.tokens), state.branches, state.shortlist and len(state.shortlist.ids)
+def bare(state: DecodeState) -> DecodeState:
+    """Just the rows, without what states share."""
+    return state.replace(caches=None, shortlist=None)
 
 
 def _reported(state: DecodeState, verdict: Verdict) -> tuple[DecodeState, Array]:
@@ -86,18 +125,19 @@ def _reported(state: DecodeState, verdict: Verdict) -> tuple[DecodeState, Array]
     return state, jnp.concatenate([verdict.counts[..., None], verdict.status[..., None], verdict.tokens, logprobs], -1)
 
 
-class Emitted(NamedTuple):
-    tokens: list[int]
-    logprobs: list[float]
-    status: Status
+class Report:
+    """What each slot emitted in a dispatch. Reading it waits for the device."""
 
+    def __init__(self, report: Array) -> None:
+        by_slot = np.asarray(report).reshape(-1, *report.shape[-2:]).swapaxes(0, 1)
+        tokens, logprobs = np.split(by_slot[..., 2:], 2, axis=-1)
+        self.counts: Int32[np.ndarray, "slots rounds"] = by_slot[..., 0]
+        emitted = np.arange(tokens.shape[-1]) < self.counts[..., None]
+        self._tokens, self._logprobs = tokens[emitted].tolist(), logprobs[emitted].view(np.float32).tolist()
+        self._starts, self._counts = [0, *self.counts.sum(axis=1).cumsum().tolist()], self.counts.tolist()
+        self._endings = by_slot[..., 1].max(axis=1).tolist()  # A slot ends once, and is otherwise RUNNING.
 
-def read_report(report: Array) -> Iterator[list[Emitted]]:
-    """For each round, what each row emitted."""
-    rounds = np.asarray(report).reshape(-1, *report.shape[-2:])
-    end = 1 + rounds.shape[-1] // 2
-    for rows, logprobs in zip(rounds[..., :end].tolist(), rounds[..., end:].view(np.float32).tolist(), strict=True):
-        yield [
-            Emitted(tokens[:count], each[:count], Status(status))
-            for (count, status, *tokens), each in zip(rows, logprobs, strict=True)
-        ]
+    def __getitem__(self, slot: int) -> tuple[list[int], list[float], list[int], int]:
+        """Its tokens, their logprobs, each round's count and its `Status`."""
+        span = slice(self._starts[slot], self._starts[slot + 1])
+        return self._tokens[span], self._logprobs[span], self._counts[slot], self._endings[slot]

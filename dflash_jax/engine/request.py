@@ -4,14 +4,15 @@ import dataclasses
 import time
 from typing import Literal
 
-from dflash_jax.decoding.state import pages_needed
+import numpy as np
+
 from dflash_jax.engine.grammar import Grammar
 from dflash_jax.engine.transcript import Transcript
 from dflash_jax.sampling import SamplingParams, Status
 
 type FinishReason = Literal["stop", "length", "cancelled", "error"]
 
-_REASONS: dict[Status, FinishReason | None] = {Status.RUNNING: None, Status.STOP: "stop", Status.LENGTH: "length"}
+_REASONS: dict[int, FinishReason | None] = {Status.RUNNING: None, Status.STOP: "stop", Status.LENGTH: "length"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Completion:
         logprobs: One for each token, if they were asked for.
         accept_lengths: Tokens emitted by each round. Prefill gives the first token, so they sum to one less
             than the output's length.
+        cached_tokens: Prompt tokens whose KV was found in the prefix cache.
         compile_seconds: Time spent waiting for programs to compile or load.
         first_token_seconds: From the call to the first token, compilation aside.
         decode_seconds: From the first token to the last, compilation aside.
@@ -39,24 +41,30 @@ class Completion:
     seed: int | None
     logprobs: list[float] | None
     accept_lengths: list[int]
+    cached_tokens: int
     compile_seconds: float
     first_token_seconds: float
     decode_seconds: float
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Request:
-    prompt: list[int]
+    """A prompt on its way. `running` tells whether more will come, and `output` holds its ids so far."""
+
+    prompt: np.ndarray
     params: SamplingParams
-    negative: list[int] | None = None
+    negative: np.ndarray | None = None
     grammar: Grammar | None = None
     transcript: Transcript | None = None
     started: float = 0.0
+    # It enters itself here whenever it changes, so that a caller with many requests need not look at all.
+    news: dict["Request", None] = dataclasses.field(default_factory=dict)
     output: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     accept_lengths: list[int] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
+    cached_tokens: int = 0
     compile_seconds: float = 0.0
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
@@ -74,32 +82,38 @@ class Request:
         return self.params.max_new_tokens - len(self.output)
 
     @property
-    def length(self) -> int:
-        """Of the longer branch."""
-        return max(len(self.prompt), len(self.negative or ())) + len(self.output)
+    def branches(self) -> list[np.ndarray]:
+        """The prompt, and under guidance the negative one."""
+        return [self.prompt] if self.negative is None else [self.prompt, self.negative]
 
-    def pages(self, page_size: int) -> int:
-        branches = self.prompt, self.negative or ()
-        return sum(pages_needed(len(ids), self.params.max_new_tokens, page_size) for ids in branches)
-
-    def record(self, tokens: list[int], logprobs: list[float], status: Status) -> None:
-        """Takes a round's result, up to the token that completes a stop string."""
+    def record(self, tokens: list[int], logprobs: list[float], counts: list[int], status: int) -> None:
+        """Takes the result of some rounds, `counts` tokens from each, up to the token that completes a stop string."""
+        if not tokens and status == Status.RUNNING:
+            return
         before, output = len(self.output), self.output + tokens
         if self.params.stop and self.transcript:
-            counts = range(max(before, self.params.min_new_tokens) + 1, len(output) + (status != Status.STOP))
-            if last := next((count for count in counts if self.transcript.stops_at(output, count)), None):
+            ends = range(max(before, self.params.min_new_tokens) + 1, len(output) + (status != Status.STOP))
+            if last := next((count for count in ends if self.transcript.stops_at(output, count)), None):
                 output, status = output[:last], Status.STOP
+                counts = np.diff(np.minimum(np.cumsum([0, *counts]), last - before)).tolist()
 
         elapsed = time.perf_counter() - self.started - self.compile_seconds
         if tokens and before:
-            self.accept_lengths.append(len(output) - before)
             self.decode_seconds = elapsed - self.first_token_seconds
         elif tokens:
             self.first_token_seconds = elapsed
-        self.logprobs[before:] = logprobs[: len(output) - before]
-        self.output, self.finish_reason = output, _REASONS.get(status, "error")
-        if self.finish_reason == "error":
-            self.error = self._cause(status)
+        if self.params.logprobs:
+            self.logprobs[before:] = logprobs[: len(output) - before]
+        accept_lengths = [*self.accept_lengths, *filter(None, counts)] if before else []
+        reason = _REASONS.get(status, "error")
+        error = self._cause(status, len(output)) if reason == "error" else None
+        self.news[self] = None
+        # In one statement, which an interrupt cannot split.
+        self.output, self.accept_lengths, self.finish_reason, self.error = output, accept_lengths, reason, error
+
+    def mark_cancelled(self) -> None:
+        if self.running:
+            self.news[self], self.finish_reason = None, "cancelled"
 
     def text(self) -> str | None:
         """As much as no later token can change."""
@@ -109,8 +123,8 @@ class Request:
         return self.transcript.certain if self.running else self.transcript.text
 
     def completion(self) -> Completion:
-        """A request that is still running counts as cancelled."""
-        self.finish_reason = self.finish_reason or "cancelled"
+        if self.finish_reason is None:
+            raise ValueError("the request is still running: step the engine until it ends, or cancel it")
         return Completion(
             token_ids=self.output,
             text=self.text(),
@@ -119,13 +133,14 @@ class Request:
             seed=self.params.seed,
             logprobs=self.logprobs if self.params.logprobs else None,
             accept_lengths=self.accept_lengths,
+            cached_tokens=self.cached_tokens,
             compile_seconds=self.compile_seconds,
             first_token_seconds=self.first_token_seconds,
             decode_seconds=self.decode_seconds,
         )
 
-    def _cause(self, status: Status) -> str:
-        params, place = self.params, f"output token {len(self.output)}"
+    def _cause(self, status: int, emitted: int) -> str:
+        params, place = self.params, f"output token {emitted}"
         if status == Status.NOT_FINITE:
             return f"the target's logits for {place} are NaN or infinite"
         if self.grammar and self.grammar.error:
@@ -133,7 +148,7 @@ class Request:
         limits = {
             "the grammar": params.has_grammar,
             "allowed_ranges": params.allowed_ranges,
-            "min_new_tokens": len(self.output) < params.min_new_tokens,
+            "min_new_tokens": emitted < params.min_new_tokens,
             "logit_bias": params.logit_bias,
         }
         causes = " and ".join(name for name, used in limits.items() if used) or "the target's logits"

@@ -4,9 +4,16 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 type Conversation = Sequence[Mapping[str, Any]]
+
+
+class Text(NamedTuple):
+    """A prompt that is ready to encode."""
+
+    characters: str
+    templated: bool  # If so, it has its special tokens already.
 
 
 class Tokenizer:
@@ -34,15 +41,24 @@ class Tokenizer:
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise ValueError(f"the tokenizer in {folder} could not be read: {error}") from error
 
-    def encode(self, text: str, max_context: int, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, texts: Sequence[Text]) -> list[list[int]]:
+        """Together, because the tokenizer then uses every core."""
+        encoded = {}
+        for templated in {text.templated for text in texts}:
+            alike = [text.characters for text in texts if text.templated == templated]
+            options = {"add_special_tokens": not templated, "return_attention_mask": False, "verbose": False}
+            encoded[templated] = iter(self.wrapped(alike, **options)["input_ids"])
+        return [next(encoded[text.templated]) for text in texts]
+
+    def checked(self, text: str, max_context: int, *, templated: bool = False) -> Text:
         if not text:
             raise ValueError("the prompt is empty")
         if len(text) > max_context * self._longest_token:
             raise ValueError(f"the prompt's {len(text)} characters cannot fit in max_context={max_context} tokens")
         text.encode()  # Names a stray surrogate, which the tokenizer would report as a wrong type.
-        return self.wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return Text(text, templated)
 
-    def encode_chat(self, conversation: Conversation, max_context: int, options: Mapping[str, Any]) -> list[int]:
+    def render(self, conversation: Conversation, max_context: int, options: Mapping[str, Any]) -> Text:
         check_conversation(conversation)
         if not self.wrapped.chat_template:
             raise ValueError("the model has no chat template; use generate (on the command line, --raw)")
@@ -53,7 +69,7 @@ class Tokenizer:
             text = self.wrapped.apply_chat_template(list(conversation), tokenize=False, **options)
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the model's chat template failed: {error}") from error
-        return self.encode(text, max_context, add_special_tokens=False)
+        return self.checked(text, max_context, templated=True)
 
     def special_stops(self, stops: Sequence[str]) -> list[int]:
         """The ids of the stop strings that are special tokens, which decoded text never shows."""

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from dflash_jax.engine.text import Tokenizer
+
+# The prompt tokens that can affect how the first output token is spelt.
+_CONTEXT = 16
 
 
 class Transcript:
     """`text` never ends in part of a character, until `final` says that no more will come."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # Only the tokens after the last clean character boundary are decoded again.
-        self._before, self._settled_tokens, self._settled_text = prompt, 0, ""
+        self._before, self._settled_tokens, self._settled_text = prompt[-_CONTEXT:].tolist(), 0, ""
         self.text, self.stopped = "", False
 
     def read(self, output: list[int], count: int, *, final: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Sets of tokens as bits, in llguidance's and xgrammar's layout: token v is bit v % 32 of word v // 32."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int32
@@ -23,7 +23,7 @@ def in_ranges(ranges: Iterable[tuple[int, int]], vocab_size: int) -> Bool[np.nda
     return inside
 
 
-def among(ids: Iterable[int], vocab_size: int) -> Bool[np.ndarray, " vocab"]:
+def among(ids: Sequence[int] | np.ndarray, vocab_size: int) -> Bool[np.ndarray, " vocab"]:
     listed = np.zeros(vocab_size, bool)
-    listed[list(ids)] = True
+    listed[np.asarray(ids, int)] = True
     return listed

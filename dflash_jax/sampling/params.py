@@ -1,5 +1,6 @@
 """What a request asks of the sampler."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -165,8 +166,12 @@ class SamplingParams:
 
     def seeded(self) -> Self:
         """These settings, with a fresh seed if they had none."""
+        if self.seed is not None:
+            return self
+        seeded = copy.copy(self)  # `replace` would check every field again, for each of thousands of prompts.
         # 53 bits, so that the seed survives JSON readers that hold numbers as doubles.
-        return self if self.seed is not None else dataclasses.replace(self, seed=secrets.randbits(53))
+        object.__setattr__(seeded, "seed", secrets.randbits(53))
+        return seeded
 
 
 def _items(name: str, values: Any) -> tuple[Any, ...]:

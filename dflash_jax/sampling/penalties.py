@@ -32,11 +32,12 @@ def initial_penalties(
         bias = np.zeros(bias.shape, np.float32)
         for row, each in zip(bias, params, strict=True):
             row[list(each.logit_bias or ())] = list((each.logit_bias or {}).values())
-    if any(map(len, outputs)):
+    strengths = [column(params, f"{name}_penalty", np.float32) for name in Penalties._fields[:4]]
+    # Without a penalty, nothing reads the counts.
+    if any(map(len, outputs)) and (np.transpose(strengths) != [1, 1, 0, 0]).any():
         counts = np.array([count(output) for output in outputs])
         window_counts = np.array([count(window(*pair)) for pair in zip(params, outputs, strict=True)])
     seen = [ids if each.penalize_prompt else () for each, ids in zip(params, prompts, strict=True)]
-    strengths = (column(params, f"{name}_penalty", np.float32) for name in Penalties._fields[:4])
     also_seen = np.array([masks.pack_bits(masks.among(ids, vocab_size)) for ids in seen])
     return Penalties._make([*strengths, biased, bias, counts, window_counts, also_seen])
 

@@ -1,5 +1,6 @@
 """A batch's sampling parameters as arrays, so that changing them compiles nothing."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -28,9 +29,14 @@ class Settings(struct.PyTreeNode):
     def on_host(
         cls, params: Sequence[SamplingParams], vocab_size: int, eos_token_ids: Sequence[int], real_tokens: int
     ) -> Self:
-        def allowed(each: SamplingParams) -> np.ndarray:
-            ranges = each.allowed_ranges or [(0, vocab_size)]
-            return masks.in_ranges([(start, min(stop, real_tokens)) for start, stop in ranges], vocab_size)
+        @functools.cache
+        def allowed(ranges: Sequence[tuple[int, int]] | None) -> np.ndarray:
+            real = [(start, min(stop, real_tokens)) for start, stop in ranges or [(0, vocab_size)]]
+            return masks.pack_bits(masks.in_ranges(real, vocab_size))
+
+        @functools.cache
+        def stops(*ids: int) -> np.ndarray:
+            return masks.pack_bits(masks.among(ids, vocab_size))
 
         windows = [each.max_new_tokens if each.penalty_window is None else each.penalty_window for each in params]
         fields: dict[str, Any] = {
@@ -40,8 +46,8 @@ class Settings(struct.PyTreeNode):
             "guidance_scale": column(params, "guidance_scale", np.float32),
             "logprobs": column(params, "logprobs", bool),
             "seed": np.array([divmod(each.seeded().seed or 0, 2**32) for each in params], np.uint32),
-            "allowed": np.array([masks.pack_bits(allowed(each)) for each in params]),
-            "stops": np.array([masks.pack_bits(masks.among(each.stops(eos_token_ids), vocab_size)) for each in params]),
+            "allowed": np.array([allowed(each.allowed_ranges) for each in params]),
+            "stops": np.array([stops(*each.stops(eos_token_ids)) for each in params]),
         }
         filters: dict[str, Any] = {
             "temperature": np.array([0 if each.greedy else each.temperature for each in params], np.float32),

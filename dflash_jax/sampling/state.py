@@ -42,7 +42,7 @@ class SamplerState(struct.PyTreeNode):
     @classmethod
     def create(
         cls,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[Sequence[int] | np.ndarray],
         params: SamplingParams | Sequence[SamplingParams],
         vocab_size: int,
         *,

@@ -1,0 +1,194 @@
+"""The device's side of one pool: the slots that decode together, and the dispatches that have yet to report."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self, cast
+
+import jax
+import numpy as np
+from jax import Array
+
+from dflash_jax.attention import PageTable
+from dflash_jax.decoding import Caches, DecodeState
+from dflash_jax.decoding.state import Negatives
+from dflash_jax.engine.job import Job
+from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.programs import Programs, Seating, Shape, Stage, bare
+from dflash_jax.engine.request import Request
+from dflash_jax.models import Shortlist
+from dflash_jax.sampling import SamplerState, SamplingParams
+from dflash_jax.tree import Tree
+
+
+class Layout(NamedTuple):
+    """What a batch is built for."""
+
+    size: int
+    branches: int
+    ranges: frozenset[tuple[int, int]] | None  # The only ids that any request may generate.
+
+    @classmethod
+    def of(cls, size: int, requests: Sequence[Request]) -> Self:
+        each = {request.params.allowed_ranges for request in requests}
+        ranges = None if None in each else frozenset(span for spans in each for span in spans or ())
+        return cls(size, 1 + any(request.negative is not None for request in requests), ranges)
+
+    @property
+    def sequences(self) -> int:
+        return self.size * self.branches
+
+    def covers(self, other: Self) -> bool:
+        wide_enough = self.ranges is None or (other.ranges is not None and self.ranges >= other.ranges)
+        return wide_enough and self.size >= other.size and self.branches >= other.branches
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Flight:
+    stage: Stage
+    report: Array
+    jobs: dict[int, Job]  # By their rows in the report.
+    most_tokens: int  # That it can add to an output.
+
+
+class Batch:
+    """Prompts are prefilled in a small state of their own, which shares the pools, and then join the batch."""
+
+    def __init__(self, programs: Programs, limits: Limits, new_pools: Callable[[], Caches], **sampler: Any) -> None:
+        self.programs, self._limits, self._new_pools, self._sampler_options = programs, limits, new_pools, sampler
+        self._idle = Request(np.zeros(1, np.int32), SamplingParams(max_new_tokens=0, temperature=0, seed=0))
+        self.flights: collections.deque[Flight] = collections.deque()
+        self.layout: Layout | None = None
+        self._caches: Caches | None = None
+        self._shortlist: Shortlist | None = None
+        self._rows: Any = None
+        self._seating: Seating | None = None
+        self._proposed: tuple[Stage, Tree] | None = None
+
+    def build(self, layout: Layout, decoding: Iterable[Job]) -> None:
+        """From the host's records, which must be up to date."""
+        self.layout = self._rows = self._seating = self._proposed = None
+        self._shortlist = self._head(layout)
+        self._rows = self.rows(layout.size, layout.branches, {job.slot: job for job in decoding})
+        self.layout = layout._replace(ranges=layout.ranges if self._shortlist else None)
+
+    def reset(self) -> None:
+        """Drops all but the pools, and those too if an interrupt fell between donating and getting them back."""
+        self.flights.clear()
+        self.layout = self._rows = self._shortlist = self._seating = self._proposed = None
+        if any(pool.is_deleted() for pool in jax.tree.leaves(self._caches)):
+            self._caches = None
+
+    def close(self) -> None:
+        """Frees the arrays even if a traceback still refers to them."""
+        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist)):
+            array.delete()
+        self.reset()
+
+    def reseat(self) -> None:
+        """Notes that a decoding job has left, or has taken a page."""
+        self._seating = None
+
+    def has(self, stage: Stage, layout: Layout) -> bool:
+        """Whether the stage is compiled for that layout with the present head."""
+        return self.programs.has(stage, Shape.of(self._state)._replace(size=layout.size, branches=layout.branches))
+
+    def warmup(self, layouts: Iterable[tuple[Layout, list[Stage]]]) -> None:
+        def wanted(layout: Layout, stages: list[Stage]) -> list[tuple[Stage, DecodeState]]:
+            rows = self.rows(layout.size, layout.branches, {})
+            return [(stage, rows.replace(caches=self.pools, shortlist=self._head(layout))) for stage in stages]
+
+        self.programs.compile(each for layout, stages in layouts for each in wanted(layout, stages))
+
+    def prefill(self, jobs: Sequence[Job], size: int, chunk: int, rounds: Sequence[Stage]) -> None:
+        """One chunk of each job. Those that it finishes join the batch. `rounds` are compiled beside it."""
+        stage, join, state, by_row = Stage("prefill", chunk), Stage("join", size), self._state, dict(enumerate(jobs))
+        reading = self._with_shared(self.rows(size, state.branches, by_row))
+        self.programs.compile([(stage, reading), *((each, state) for each in (join, *rounds))])
+        ending = {row: job for row, job in by_row.items() if job.ends_prefill(chunk)}
+        root = np.zeros((size, 1), int)
+        reading, report = self._run(stage, reading, self._masks(ending, root, root)[:, 0])
+        self.flights.append(Flight(stage, report, ending, most_tokens=1))
+        if ending:
+            slots = np.full(size, len(state.sampler.tokens), np.int32)
+            slots[list(ending)] = [job.slot for job in ending.values()]
+            self._rows = self.programs.run(join, self._state, slots, reading)
+            self._seating = self._proposed = None
+
+    def decode(self, stage: Stage, jobs: Sequence[Job], most_tokens: int) -> None:
+        """Rounds for `jobs`, whose pages must hold what they can emit. Any other slot is stopped."""
+        state, by_slot = self._state, {job.slot: job for job in jobs}
+        self.programs.compile([(stage, state)])
+        if self._seating is None:
+            kept = np.isin(np.arange(len(state.sampler.tokens)), list(by_slot))
+            self._seating = jax.device_put((kept, self._table(len(kept), state.branches, by_slot).pages))
+        if stage.name == "rounds":
+            (self._rows, report), self._proposed = self._run(stage, state, self._seating), None
+        else:
+            last, tree = self._proposed or (None, None)
+            if last != stage or tree is None:
+                tree = self.programs.run(Stage("propose", stage.rows), state)
+            masks = self._masks(by_slot, *jax.device_get((tree.tokens, tree.parents)))
+            self._rows, report, tree = self._run(stage, state, self._seating, tree, masks)
+            self._proposed = stage, tree
+        self.flights.append(Flight(stage, report, by_slot, most_tokens))
+
+    def rows(self, size: int, branches: int, jobs: dict[int, Job]) -> DecodeState:
+        """A state without pools, in which the other rows are idle."""
+        requests = [jobs[row].request if row in jobs else self._idle for row in range(size)]
+        width, outputs = self._limits.max_context, [request.output for request in requests]
+        sampler = SamplerState.create(
+            [request.prompt for request in requests],
+            [request.params for request in requests],
+            len(self.programs.target.embedding),
+            outputs=outputs,
+            max_context=width,
+            **self._sampler_options,
+        )
+        negative_prompts = [
+            request.prompt[:0] if request.negative is None else request.negative for request in requests
+        ]
+        negatives = Negatives.of(negative_prompts, outputs, width) if branches == 2 else None
+        return DecodeState(sampler, jax.device_put(self._table(size, branches, jobs)), cast(Caches, None), negatives)
+
+    @property
+    def pools(self) -> Caches:
+        if self._caches is None:
+            self._caches = self._new_pools()
+        return self._caches
+
+    @property
+    def _state(self) -> DecodeState:
+        return self._with_shared(self._rows)
+
+    def _with_shared(self, rows: DecodeState) -> DecodeState:
+        return rows.replace(caches=self.pools, shortlist=self._shortlist)
+
+    def _head(self, layout: Layout) -> Shortlist | None:
+        return Shortlist.of(self.programs.target, [list(layout.ranges or ())])
+
+    def _run(self, stage: Stage, state: DecodeState, *inputs: Any) -> tuple[Any, ...]:
+        state, report, *rest = self.programs.run(stage, state, *inputs)
+        self._caches, self._shortlist = state.caches, state.shortlist
+        report.copy_to_host_async()
+        return bare(state), report, *rest
+
+    def _table(self, size: int, branches: int, jobs: dict[int, Job]) -> PageTable:
+        """In new arrays, for a CPU's `device_put` may keep using them."""
+        zeros: Any = functools.partial(np.zeros, dtype=np.int32)
+        pages, lengths = zeros((branches * size, self._limits.context_pages)), zeros(branches * size)
+        for row, job in jobs.items():
+            for lease in job.leases:
+                pages[row, : len(lease.ids)], lengths[row] = lease.ids, lease.length
+                row += size
+        return PageTable(pages, lengths)
+
+    def _masks(self, jobs: dict[int, Job], tokens: np.ndarray, parents: np.ndarray) -> np.ndarray:
+        """What each row's grammar allows after each node."""
+        masks = np.full((*tokens.shape, self._rows.sampler.settings.allowed.shape[1]), -1, np.int32)
+        for row, job in jobs.items():
+            if grammar := job.request.grammar:
+                draft = tokens[row].tolist(), np.broadcast_to(parents, tokens.shape)[row].tolist()
+                masks[row] = grammar.masks(job.request.output, *draft)
+        return masks

@@ -1,0 +1,55 @@
+"""One call of `generate` or `chat`: steps the engine until its requests end, with the caller's hooks and a bar."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dflash_jax import checks
+from dflash_jax.engine.request import Completion, Request
+from dflash_jax.engine.runner import Runner
+
+type OnToken = Callable[[int, int], object] | None
+type Cancelled = Callable[[], object] | None
+
+_QUIET_SECONDS = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    on_token: OnToken
+    cancelled: Cancelled
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        for name, hook in {"on_token": self.on_token, "cancelled": self.cancelled}.items():
+            if not (hook is None or callable(hook)):
+                raise ValueError(f"{name} must be a function, not {hook!r}")
+        if self.progress is not None:
+            checks.flag("progress", self.progress)
+
+    def run(self, runner: Runner, requests: Sequence[Request]) -> list[Completion]:
+        indices, told = {request: index for index, request in enumerate(requests)}, dict.fromkeys(requests, 0)
+        news: dict[Request, None] = {}
+        done: dict[Request, Completion] = {}
+        runner.submit(requests, news)
+        with self._bar(len(requests)) as bar:
+            while len(done) < len(requests):
+                if self.cancelled and self.cancelled():
+                    runner.cancel(requests)
+                for request in runner.step(news):
+                    ended, output = not request.running, request.output  # Another thread may be stepping.
+                    if self.on_token:
+                        for token in output[told[request] :]:
+                            self.on_token(indices[request], token)
+                        told[request] = len(output)
+                    if ended:
+                        done[request] = request.completion()  # Now, while the device is busy.
+                bar.update(len(done) - bar.n)
+        return [done[request] for request in requests]
+
+    def _bar(self, total: int) -> Any:
+        from tqdm.auto import tqdm  # In a notebook this imports the widgets.
+
+        if self.progress is None and total > 1:
+            return tqdm(total=total, unit="prompt", delay=_QUIET_SECONDS, leave=False, disable=None)
+        return tqdm(total=total, unit="prompt", disable=not self.progress)

@@ -1,0 +1,217 @@
+"""Continuous batching over one pool: who is admitted, who is prefilled next, and who gives way when pages run out."""
+
+import collections
+import functools
+from collections.abc import Sequence
+
+from dflash_jax.engine.batch import Batch, Flight, Layout
+from dflash_jax.engine.job import Job
+from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.pacer import Pacer
+from dflash_jax.engine.pages import Pages
+from dflash_jax.engine.plan import Plan
+from dflash_jax.engine.programs import Report, Stage
+from dflash_jax.engine.request import Request
+from pallas_kernels.backend import on_gpu
+
+# Passes over short prompts between two bursts of rounds. A long prompt gives way after each chunk.
+_MOST_PREFILLS = 8
+# While others queue, prompts wait for company until this share of the batch is idle.
+_IDLE_SHARE = 1 / 16
+# A batch shrinks once its idle slots have cost as much as rebuilding it, or compiling for it, would.
+_REBUILD_SECONDS, _REBUILD_ROW_SECONDS, _COMPILE_SECONDS = 0.01, 1e-4, 10.0
+
+
+class Scheduler:
+    """Admits in order of arrival, and preempts the latest. `overflow` takes a request that outgrows the whole pool."""
+
+    def __init__(self, batch: Batch, plan: Plan, limits: Limits, overflow: "Scheduler | None") -> None:
+        self.batch, self._plan, self._limits, self._overflow = batch, plan, limits, overflow
+        self._stages = functools.cache(plan.stages)
+        self.preemptions = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every request and page."""
+        self.batch.reset()
+        self.pages = Pages(self._limits.pages, self._limits.page_size, reuse=self._limits.prefix_cache)
+        # A request that moves enters its new place before it leaves the old, so that an interrupt cannot lose it.
+        self.waiting: collections.OrderedDict[Request, Job] = collections.OrderedDict()
+        self.admitted: dict[Request, Job] = {}
+        self._layout, self._grammar, self._wasted_seconds = Layout(1, 1, None), False, 0.0
+
+    def submit(self, request: Request) -> None:
+        job = Job(request, self.pages)
+        if self._overflow and job.outgrows_pool(len(request.output) + 1):
+            self._overflow.submit(request)
+        else:
+            self.waiting[request] = job
+
+    def remove(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        self._release(request)
+
+    def step(self) -> None:
+        """Dispatches some prefill and a burst of rounds, and then reads what earlier steps dispatched."""
+        if not (self.waiting or self.admitted):
+            return
+        self._admit()
+        earlier = list(self.batch.flights)
+        self._prefill()
+        # A grammar's masks need the last tokens. On a CPU's shared cores, a round past the end would be pure loss.
+        if self._grammar or not on_gpu():
+            self._read()
+        self._decode()
+        self._read(earlier or list(self.batch.flights)[:-1] if on_gpu() else None)
+
+    def warmup(self, like: Request, batch: int, prompt_length: int) -> None:
+        limits, layout = self._limits, Layout.of(1, [like])
+        sizes = {limits.batch_bucket(count) for count in range(1, batch + 1)}
+        shapes = limits.prefill_shapes(layout.branches, prompt_length, together=max(sizes) > 1)
+        wanted = [(layout._replace(size=rows), [Stage("prefill", chunk)]) for rows, chunk in shapes]
+        for size in sizes:
+            stages = self._stages(size * layout.branches, bool(like.grammar))
+            joins = [Stage("join", rows) for rows, _ in shapes if size > 1 or rows == 1]
+            wanted.append((layout._replace(size=size), stages + joins))
+        self.batch.warmup(wanted)
+
+    @property
+    def _decoding(self) -> list[Job]:
+        return [job for job in self.admitted.values() if job.decoding]
+
+    def _admit(self) -> None:
+        was_idle, growing = not self.admitted, sum(job.growing for job in self.admitted.values() if self.waiting)
+        while self.waiting and len(self.admitted) < self._limits.max_batch:
+            request, job = next(iter(self.waiting.items()))
+            # A spare page for each that may yet need one, or the newcomer would soon be preempted.
+            if job.price() + growing > self.pages.free:
+                break
+            self.admitted[request] = job
+            del self.waiting[request]
+            job.admit()
+            growing += job.growing
+
+        self._wanted = Layout.of(self._limits.batch_bucket(len(self.admitted)), list(self.admitted))
+        grammar, layout = any(request.grammar for request in self.admitted), self.batch.layout
+        outdated = layout is None or (layout != self._wanted if was_idle else self._should_replace(layout))
+        if outdated:
+            self._read()
+            for slot, job in enumerate(self._decoding):
+                job.slot = slot
+                job.catch_up()
+            self._layout, self._wasted_seconds = self._wanted, 0.0
+            self.batch.build(self._layout, self._decoding)
+        if outdated or was_idle or grammar != self._grammar:
+            sequences, self._grammar = self._layout.sequences, grammar
+            self._pacer = Pacer(self._plan.costs, sequences, self._layout.size, self._stages(sequences, grammar))
+            self._pacer.start([job.slot for job in self._decoding], len(self.admitted))
+
+    def _should_replace(self, layout: Layout) -> bool:
+        wanted = self._wanted
+        ready = all(self.batch.has(stage, wanted) for stage in self._stages(wanted.sequences, self._grammar))
+        price = _REBUILD_SECONDS + wanted.size * _REBUILD_ROW_SECONDS + _COMPILE_SECONDS * (not ready)
+        return not layout.covers(wanted) or self._wasted_seconds > price
+
+    def _prefill(self) -> None:
+        limits = self._limits
+        for _ in range(_MOST_PREFILLS):
+            readers = [job for job in self.admitted.values() if not job.decoding]
+            few = self.waiting and len(readers) < _IDLE_SHARE * len(self.admitted)
+            if not readers or (few and sum(max(job.unread) for job in readers) < limits.prefill_chunk):
+                return
+            jobs, rows, chunk = self._next_pass(readers)
+            joining = [job for job in jobs if job.ends_prefill(chunk)]
+            free = sorted(set(range(self._layout.size)) - {job.slot for job in self._decoding})
+            for job, slot in zip(joining, free, strict=False):
+                job.slot = slot
+            self.batch.prefill(jobs, rows, chunk, self._pacer.stages)
+            for job in jobs:
+                job.prefilled(chunk)
+            self._pacer.start([job.slot for job in joining], len(self.admitted))
+            if not joining:
+                return
+
+    def _next_pass(self, readers: list[Job]) -> tuple[list[Job], int, int]:
+        """The shortest first, in the shape that reads them fastest: the jobs, its rows and its chunk."""
+        for job in readers:
+            job.adopt()
+        queue, claimed = [], set[bytes]()
+        for job in sorted(readers, key=lambda job: max(job.unread)):
+            # One that another's pages will spare the work waits for them.
+            if not claimed & (keys := {key for lease in job.leases if (key := lease.next_key)}):
+                queue.append(job)
+                claimed |= keys
+
+        def speed(shape: tuple[int, int]) -> float:
+            rows, chunk = shape
+            tokens = sum(min(max(*job.unread, 1), chunk) for job in queue[:rows])
+            return tokens / self._plan.costs.prefill_seconds(rows * branches, chunk)
+
+        limits, branches = self._limits, self._layout.branches
+        shapes = limits.prefill_shapes(branches, max(job.to_read for job in queue), together=len(queue) > 1)
+        alone = 1, limits.chunk_bucket(branches, queue[0].to_read)
+        rows, chunk = max([alone, *(shape for shape in shapes if shape[0] > 1)], key=speed)
+        return queue[:rows], rows, chunk
+
+    def _decode(self) -> None:
+        jobs, costs = self._decoding, self._plan.costs
+        if all(job.assured >= job.request.params.max_new_tokens for job in jobs):
+            return
+        stage = self._pacer.choose([job.slot for job in jobs], sum(job.length for job in jobs))
+        nodes = stage.rows or self._plan.most_nodes
+        self._make_room(stage.rounds * nodes)
+        if jobs := self._decoding:
+            self.batch.decode(stage, jobs, stage.rounds * nodes)
+            for job in jobs:
+                job.assured = max(job.assured, len(job.request.output)) + stage.rounds
+            now, ideal = (costs.round_seconds(each.sequences, nodes, 0) for each in (self._layout, self._wanted))
+            self._wasted_seconds = self._wasted_seconds + stage.rounds * (now - ideal) if now > ideal else 0.0
+
+    def _make_room(self, tokens: int) -> None:
+        """For that many more from each decoding job, beyond all that the dispatches in flight can bring."""
+
+        def needs() -> dict[Job, int]:
+            ahead = tokens + sum(flight.most_tokens for flight in self.batch.flights)
+            outputs = ((job, len(job.request.output) + ahead) for job in self._decoding)
+            return {job: min(n, job.request.params.max_new_tokens) for job, n in outputs if n > job.room}
+
+        def short() -> bool:
+            return sum(job.lacking(output) for job, output in needs().items()) > self.pages.free
+
+        if short():
+            self._read()  # Some may have ended, and the others' needs become exact.
+            for job, output in needs().items():
+                if self._overflow and job.outgrows_pool(output):
+                    self._overflow.submit(job.request)
+                    self._release(job.request)
+            while short():
+                request, job = next(reversed(self.admitted.items()))
+                self.waiting[request] = job
+                self.waiting.move_to_end(request, last=False)
+                self._release(request)
+                self.preemptions += 1
+        for job, output in needs().items():
+            if job.lacking(output):
+                job.cover(output)
+                self.batch.reseat()
+
+    def _read(self, only: Sequence[Flight] | None = None) -> None:
+        flights = self.batch.flights
+        while flights and (only is None or flights[0] in only):
+            flight = flights.popleft()
+            report = Report(flight.report)
+            if flight.stage.name != "prefill":
+                for emitted in report.counts.T:
+                    self._pacer.record(flight.stage, emitted)
+            for row, job in flight.jobs.items():
+                if job.request.running:
+                    job.request.record(*report[row])
+                    if not job.request.running:
+                        self._release(job.request)
+
+    def _release(self, request: Request) -> None:
+        if job := self.admitted.pop(request, None):
+            job.release()
+            self.batch.reseat()
+        if not self.admitted:
+            self.batch.flights.clear()
