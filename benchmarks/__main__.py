@@ -10,8 +10,9 @@ import time
 
 from benchmarks import workloads as w
 
-GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "real", "fidelity"]
-REAL_SUITES = {"real", "fidelity", "cpu"}
+GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_context", "diagnosis"]
+GPU_SUITES += ["real", "fidelity", "throughput", "needles"]
+REAL_SUITES = {"real", "fidelity", "throughput", "needles", "cpu"}
 
 
 def run_worker(python, module, env=None, **arguments):
@@ -39,6 +40,15 @@ def run_suite(suite, args):
             return ours, run_worker(args.peer_python, "peers.sampling", real_logits=path)
     if suite == "auto_tree":
         return run_worker(sys.executable, suite), {}
+    if suite == "long_context":
+        runs = [run_worker(sys.executable, suite, chunk=chunk) for chunk in (*w.RESIDENT_CHUNKS, None)]
+        return {label: value for run in runs for label, value in run.items()}, {}
+    if suite == "diagnosis":
+        return run_worker(sys.executable, suite, planted=False) | run_worker(sys.executable, suite, planted=True), {}
+    if suite == "throughput":
+        return run_worker(sys.executable, suite, drafter=args.drafter, **files), {}
+    if suite == "needles":
+        return run_worker(sys.executable, suite, model=args.model, drafter=args.drafter), {}
     if suite in ("real", "fidelity"):
         count = 100 if suite == "real" else 40
         return run_worker(sys.executable, suite, drafter=args.drafter, count=count, tokens=256, **files), {}
@@ -53,7 +63,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"cpu, or any of {', '.join(GPU_SUITES)} (default: those)")
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for sampling, real, fidelity and cpu"
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="for sampling, and the suites that need --drafter",
     )
     parser.add_argument("--drafter", help="a DFlash drafter for the model")
     parser.add_argument("--prompts", help='JSON Lines with a "prompt" on each line')
@@ -66,7 +78,7 @@ def main():
     if unknown := set(suites) - {*GPU_SUITES, "cpu"}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
     if REAL_SUITES & set(suites) and not has_files:
-        parser.error("real, fidelity and cpu need --drafter and --prompts")
+        parser.error(f"{', '.join(sorted(REAL_SUITES))} need --drafter and --prompts")
 
     print(f"{'':64}{'ours':>10}{'peer':>10}{'ours/peer':>11}")
     for suite in suites:

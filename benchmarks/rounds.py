@@ -27,7 +27,7 @@ def round_seconds(engine, batch, context, options):
     def once(each):
         params = dj.SamplingParams(**{"temperature": 0, "max_new_tokens": 1 + ROUNDS * w.ACCEPTED} | each)
         negatives = None if params.guidance_scale == 1 else prompts[:, ::-1]
-        out = engine.generate(prompts, params, negative_prompts=negatives)[0]
+        out = engine.generate(prompts, params, negative_prompts=negatives)[-1]  # The last to be prefilled.
         assert out.accept_lengths == [w.ACCEPTED] * ROUNDS
         return out.decode_seconds / ROUNDS
 

@@ -49,10 +49,12 @@ QWEN3_8B = QWEN3_4B | {"hidden_size": 4096, "intermediate_size": 12288}
 # Target config, draft layers, taps.
 MODELS = {
     "4B": (QWEN3_4B, 5, [1, 9, 17, 25, 33]),
+    "4B-2507": (QWEN3_4B | {"max_position_embeddings": 262_144, "rope_theta": 5e6}, 5, [1, 9, 17, 25, 33]),
     "8B": (QWEN3_8B, 5, [1, 9, 17, 25, 33]),
     "SmolLM2": (SMOLLM2, 3, [1, 8, 14, 20, 27]),
 }
 NODES, ACCEPTED = 16, 5
+LONG_PROMPTS, RESIDENT_CHUNKS = [32_768, 131_072], [2048, 8192, 16_384]
 
 
 class Round(NamedTuple):

@@ -58,11 +58,12 @@ class Scheduler:
         self._admit()
         earlier = list(self.batch.flights)
         self._prefill()
-        # A grammar's masks need the last tokens. On a CPU's shared cores, a round past the end would be pure loss.
-        if self._grammar or not on_gpu():
+        # Work dispatched ahead gains nothing on a CPU, nor with offload, whose loops hold the host until they end.
+        ahead = on_gpu() and not self._limits.offload_block
+        if self._grammar or not ahead:  # A grammar's masks need the last tokens.
             self._read()
         self._decode()
-        self._read(earlier or list(self.batch.flights)[:-1] if on_gpu() else None)
+        self._read((earlier or list(self.batch.flights)[:-1]) if ahead else None)
 
     def warmup(self, like: Request, batch: int, prompt_length: int) -> None:
         limits, layout = self._limits, Layout.of(1, [like])
