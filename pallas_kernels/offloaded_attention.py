@@ -13,7 +13,7 @@ from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation
 from pallas_kernels.fetch_pages import fetch_pages
 from pallas_kernels.merge import merge_pair
-from pallas_kernels.paged_attention import paged_attention, suits_mosaic
+from pallas_kernels.paged_attention import paged_attention, reads_once, suits_mosaic
 from pallas_kernels.write_pages import write_pages
 
 type Pair = tuple[Array, Array]
@@ -93,7 +93,10 @@ def offloaded_attention(
         return output.astype(out_dtype or queries.dtype), lse, pools
     if store:
         context = context._replace(pools=write_host_pages(context.pools, (keys, values), page_table, lengths, counts))
-    if window is None:
+    if backend.uses_triton(implementation) and reads_once(queries, key_pages):
+        # The kernel's own pipeline is then the ring, and overlaps the bus with the products.
+        output, lse = attend(keys, values, *context.pools, page_table, context.lengths)
+    elif window is None:
         output, lse = lax.fori_loop(
             1,
             context.blocks(pages),

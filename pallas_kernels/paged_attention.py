@@ -19,6 +19,7 @@ from pallas_kernels.merge import merge_attention, merge_pair
 # Finite, so that a row that has seen no key yet never computes inf - inf.
 _NO_SCORE = -1e30
 _REFERENCE_KEYS = 128
+_DECODE_ROWS = 64
 
 
 class _Operands(NamedTuple):
@@ -129,6 +130,12 @@ def suits_mosaic(queries: Array, key_pages: Array, out_dtype: DTypeLike) -> bool
     fits = queries.dtype == jnp.bfloat16 and dim in (64, 128) and new % 128 == key_pages.shape[3] % 128 == 0
     fits &= out_dtype in (jnp.bfloat16, jnp.float32)
     return fits and batch * heads * new // 128 >= 100 and backend.runs_mosaic()
+
+
+def reads_once(queries: Array, key_pages: Array) -> bool:
+    """Whether the Triton kernel takes all of a KV head's queries in one block, and so reads each key once."""
+    _, new, heads, _ = queries.shape
+    return queries.dtype == jnp.bfloat16 and new * heads // key_pages.shape[2] <= _DECODE_ROWS
 
 
 def _within_window(visible: Array, distance: Array, rule: _Rule) -> Array:
@@ -308,11 +315,11 @@ def _choose_tiles(x: _Operands) -> _Tiles:
     if x.queries.dtype == jnp.float32:
         rows, keys, warps, stages = 16, 32, 4, 1
     elif dim > 128 or backend.small_shared_memory():
-        rows, keys, warps, stages = backend.block_size(packed_rows, 64), 32, 4, 2 if dim > 128 else 3
+        rows, keys, warps, stages = backend.block_size(packed_rows, _DECODE_ROWS), 32, 4, 2 if dim > 128 else 3
     elif is_prefill and rows_per_multiprocessor >= 100:
         rows, keys, warps, stages = 256 if rows_per_multiprocessor >= 200 else 128, 64, 8, 4
     else:
-        rows, keys, warps, stages = backend.block_size(packed_rows, 64), 64, 4, 3
+        rows, keys, warps, stages = backend.block_size(packed_rows, _DECODE_ROWS), 64, 4, 3
     # Split the keys until the chip is full, but no further than the table has blocks or the merge is cheap.
     programs = batch * kv_heads * pl.cdiv(packed_rows, rows)
     splits = min(backend.MULTIPROCESSORS // programs, pl.cdiv(x.page_table.shape[1] * page_size, keys) + 1, 16)

@@ -55,6 +55,13 @@ def test_any_mask_on_a_ragged_batch(implementation, block, rule):
     )
 
 
+@pytest.mark.parametrize("window", [None, 6])
+def test_a_few_rows_read_the_host_directly(window):
+    resident, host, table, qkv = pools([135, 0, 24], 5, block=16, page_size=16, dtype="bfloat16")
+    actual = host.attend(table, 1, *qkv, window=window, implementation="triton")
+    assert_close(actual, resident.attend(table, 1, *qkv, window=window))
+
+
 def test_nine_pages_through_a_small_ring_repeat_with_no_waits():
     resident, host, table, (queries, *_) = pools([8 * 128 + 5], 16, block=128, page_size=128, dim=64)
     assert host.keys[0].sharding.memory_kind == ("pinned_host" if on_gpu() else "device")

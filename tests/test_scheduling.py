@@ -64,6 +64,7 @@ def mixed_requests(rng, count):
         yield prompt, params, stems[rng.integers(1, 4)] if n % 11 == 0 else None
 
 
+@pytest.mark.parametrize("schedule", [True], indirect=True)
 def test_thousands_of_mixed_requests_on_a_tiny_pool(schedule, target, dflash, caplog):
     rng = np.random.default_rng(0)
     work = list(mixed_requests(rng, 2000))
@@ -177,7 +178,7 @@ def test_prompts_that_arrive_together_share_one_prefill(target):
 
 
 def test_a_page_is_shared_only_with_the_same_kind_of_text_up_to_its_next_token():
-    pages = Pages(8, 2, reuse=True)
+    pages = Pages(8, 2)
 
     def hits(text, kind=b"a"):
         lease = Lease(pages, kind)
@@ -199,6 +200,34 @@ def test_a_failed_request_leaves_no_prefix(target):
     assert engine.generate([[*range(20), 47]], greedy(3))[0].finish_reason == "error"
     [after] = engine.generate([list(range(20))], greedy(1))
     assert (after.finish_reason, after.cached_tokens) == ("length", 0)
+
+
+def test_a_nan_in_a_shared_page_fails_only_its_own_text(schedule, target):
+    engine = dj.Engine(target.replace(embedding=target.embedding.at[47].set(jnp.nan)), page_size=4)
+    outs = engine.generate([[*range(20), 47], [*range(20), 1, 2, 3]], greedy(1))
+    assert [out.finish_reason for out in outs] == ["error", "length"]
+    assert_idle(engine)
+
+
+def test_a_reply_is_reused_wherever_its_prompt_ended():
+    engine = dj.Engine(COUNTER, page_size=4)
+    for prompt in ([length] * length for length in (7, 8, 9)):
+        [reply] = engine.generate([prompt], greedy(30))
+        assert engine.generate([[*prompt, *reply.token_ids, 1, 2]], greedy(1))[0].cached_tokens == 36
+
+
+def test_no_prompt_waits_for_ever(schedule):
+    engine, order = dj.Engine(COUNTER, max_batch=32, prefill_chunk=16, prefix_cache=False), []
+    engine.generate([[1] * 160] + [[2] * 30] * 200, greedy(1), on_token=lambda index, _: order.append(index))
+    assert order.index(0) < 50
+
+    running = [engine.submit([0], greedy(900)) for _ in range(31)]
+    while not all(request.output for request in running):
+        engine.step()
+    admitted, _ = (engine.submit([1], greedy(1)) for _ in range(2))
+    for _ in range(7):
+        engine.step()
+    assert admitted.output == [2]
 
 
 def test_a_callback_that_raises_keeps_the_finished_results(schedule):

@@ -269,7 +269,8 @@ class Engine:
         longest = (
             self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
         )
-        [params] = one_each(params or SamplingParams(), 1)
+        budget = self.generation_config.get("max_new_tokens") or SamplingParams.max_new_tokens
+        [params] = one_each(params or SamplingParams(max_new_tokens=budget), 1)
         like = self._request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
         self._runner.warmup(like, checks.integer("batch", batch, 1), longest, params.max_new_tokens)
 

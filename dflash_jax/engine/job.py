@@ -9,11 +9,14 @@ from dflash_jax.engine.request import Request
 class Job:
     """It waits, then reads its text in prefill, then decodes. Under guidance its two branches do so together."""
 
-    def __init__(self, request: Request, pages: Pages) -> None:
+    def __init__(self, request: Request, pages: Pages, *, shares: bool) -> None:
         self.request, self._pages = request, pages
         # The drafter writes nothing for a negative branch, so the two kinds cannot share pages.
-        self.leases = [Lease(pages, bytes([kind])) for kind in range(len(request.branches))]
+        self.leases = [Lease(pages, bytes([kind]) if shares else None) for kind in range(len(request.branches))]
         self._prompt_lengths = [len(ids) for ids in request.branches]
+        self.borrowed = False  # Whether it has used pages that it did not write.
+        self.passed_over = 0  # The prefill passes that have gone to others since its last.
+        self._resumed = bool(request.output)
         self.slot = 0
         self.decoding = False
         self.to_read = 0  # When it was admitted, which decides the chunk that it takes when alone.
@@ -63,7 +66,8 @@ class Job:
     def adopt(self) -> None:
         """Skips whatever the pool already holds."""
         saved = [lease.adopt() for lease in self.leases]
-        if not self.request.output:
+        self.borrowed |= any(saved)
+        if not self._resumed:
             self.request.cached_tokens = min(self.request.cached_tokens + saved[0], self._prompt_lengths[0] - 1)
 
     def ends_prefill(self, chunk: int) -> bool:
@@ -75,7 +79,7 @@ class Job:
         kept_back = not output and not self.decoding
         for lease, unread in zip(self.leases, self.unread, strict=True):
             lease.advance(lease.length + min(max(unread - kept_back, 0), chunk))
-        self.assured = max(output, 1)
+        self.assured, self.passed_over = max(output, 1), 0
 
     def catch_up(self) -> None:
         """Counts the rounds that the host has read."""
@@ -84,12 +88,11 @@ class Job:
             for lease, unread in zip(self.leases, self.unread, strict=True):
                 lease.advance(lease.length + unread)
 
-    def release(self) -> None:
+    def release(self, *, spoilt: bool) -> None:
         self.catch_up()
         for lease in self.leases:
-            # A NaN can spread to earlier rows of its chunk.
-            lease.release(spoilt=self.request.finish_reason == "error")
-        self.decoding = False
+            lease.release(spoilt=spoilt)
+        self.decoding, self._resumed = False, True
 
     def _read_text(self) -> None:
         for ids, lease in zip(self.request.branches, self.leases, strict=True):

@@ -9,8 +9,8 @@ import numpy as np
 class Pages:
     """A page is free or held, never both. A free page keeps its key, and so can be found, until it is taken again."""
 
-    def __init__(self, count: int, size: int, *, reuse: bool) -> None:
-        self.count, self.size, self.reuse = count, size, reuse
+    def __init__(self, count: int, size: int) -> None:
+        self.count, self.size = count, size
         self.holders = [0] * count
         # In the order in which they are taken: those with no key, then the longest unused.
         self._free = collections.OrderedDict.fromkeys(range(count))
@@ -41,7 +41,7 @@ class Pages:
             self._free.move_to_end(page, last=page in self._keys)
 
     def publish(self, page: int, key: bytes) -> None:
-        if key not in self._by_key:
+        if key not in self._by_key and page not in self._keys:
             self._by_key[key], self._keys[page] = page, key
 
     def forget_all(self) -> None:
@@ -58,10 +58,11 @@ class Lease:
     A full page's key covers the text up to the token after it, because a drafter sees each state with its next token.
     """
 
-    def __init__(self, pages: Pages, kind: bytes) -> None:
+    def __init__(self, pages: Pages, kind: bytes | None) -> None:
+        """It shares pages only with leases of its `kind`, and with none if that is None."""
         self._pages, self._kind = pages, kind
         self.ids: list[int] = []
-        self.length = 0
+        self.length = self._offered = 0
         self._keys: list[bytes] = []
 
     def lacking(self, tokens: int) -> int:
@@ -74,7 +75,9 @@ class Lease:
     def read(self, text: np.ndarray) -> None:
         """Works out the keys for `text`, which continues any that it was given before."""
         size = self._pages.size
-        for start in range(len(self._keys) * size, (len(text) - size) * self._pages.reuse, size):
+        if self._kind is None:
+            return
+        for start in range(len(self._keys) * size, len(text) - size, size):
             before = self._keys[-1] if self._keys else self._kind
             self._keys.append(hashlib.sha256(before + text[start : start + size + 1].tobytes()).digest())
 
@@ -102,18 +105,19 @@ class Lease:
             self._pages.release(page)
         self.ids[first : first + len(found)] = found
         self.length = (first + len(found)) * self._pages.size
+        self._offered = first + len(found)
         return self.length - before
 
     def advance(self, length: int) -> None:
-        """Offers the pages that are now full."""
-        full = slice(self.length // self._pages.size, length // self._pages.size)
-        for page, key in zip(self.ids[full], self._keys[full], strict=False):
-            self._pages.publish(page, key)
-        self.length = length
+        """Offers the pages that are now full, each once the token after it is known."""
+        ready = min(length // self._pages.size, len(self._keys))
+        for index in range(self._offered, ready):
+            self._pages.publish(self.ids[index], self._keys[index])
+        self.length, self._offered = length, ready
 
     def release(self, *, spoilt: bool = False) -> None:
         for page in reversed(self.ids):  # A prefix's end is the first of it to go.
             if spoilt:
                 self._pages.forget(page)
             self._pages.release(page)
-        self.ids, self.length = [], 0
+        self.ids, self.length, self._offered = [], 0, 0

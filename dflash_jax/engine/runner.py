@@ -98,12 +98,8 @@ class Runner:
         return changed
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        with self.lock:
-            for request in requests:
-                request.mark_cancelled()
-            if self.schedulers:
-                with self._changing():
-                    self._remove(requests)
+        with self.lock, self._changing() if self.schedulers else contextlib.nullcontext():
+            self._cancel(requests)
 
     def warmup(self, like: Request, batch: int, prompt_length: int, budget: int) -> None:
         with self.lock:
@@ -151,17 +147,20 @@ class Runner:
                 for scheduler in self.schedulers:
                     scheduler.reset()
                 for request in filter(lambda request: request.running, self._rescued):
+                    if request.transcript:
+                        request.transcript.restart()  # It may have read tokens that were never recorded.
                     self.schedulers[0].submit(request)
                 self._rescued = []
             while self.abandoned:
-                self.abandoned[0].mark_cancelled()
-                self._remove([self.abandoned.popleft()])
+                self._cancel([self.abandoned[0]])
+                self.abandoned.popleft()
             yield
             self._consistent = True
 
-    def _remove(self, requests: Sequence[Request]) -> None:
-        for scheduler in self.schedulers:
-            for request in requests:
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.mark_cancelled()
+            for scheduler in self.schedulers:
                 scheduler.remove(request)
 
 

@@ -12,12 +12,15 @@ from dflash_jax.engine.pages import Pages
 from dflash_jax.engine.plan import Plan
 from dflash_jax.engine.programs import Report, Stage
 from dflash_jax.engine.request import Request
+from dflash_jax.sampling import Status
 from pallas_kernels.backend import on_gpu
 
 # Passes over short prompts between two bursts of rounds. A long prompt gives way after each chunk.
 _MOST_PREFILLS = 8
 # While others queue, prompts wait for company until this share of the batch is idle.
 _IDLE_SHARE = 1 / 16
+# The most steps that they wait so, and the most passes in a row that the oldest prompt yields to shorter ones.
+_PATIENCE = 4
 # A batch shrinks once its idle slots have cost as much as rebuilding it, or compiling for it, would.
 _REBUILD_SECONDS, _REBUILD_ROW_SECONDS, _COMPILE_SECONDS = 0.01, 1e-4, 10.0
 
@@ -34,14 +37,15 @@ class Scheduler:
     def reset(self) -> None:
         """Forgets every request and page."""
         self.batch.reset()
-        self.pages = Pages(self._limits.pages, self._limits.page_size, reuse=self._limits.prefix_cache)
+        self.pages = Pages(self._limits.pages, self._limits.page_size)
         # A request that moves enters its new place before it leaves the old, so that an interrupt cannot lose it.
         self.waiting: collections.OrderedDict[Request, Job] = collections.OrderedDict()
         self.admitted: dict[Request, Job] = {}
         self._layout, self._grammar, self._wasted_seconds = Layout(1, 1, None), False, 0.0
+        self._steps_since_prefill = 0
 
     def submit(self, request: Request) -> None:
-        job = Job(request, self.pages)
+        job = Job(request, self.pages, shares=self._limits.prefix_cache)
         if self._overflow and job.outgrows_pool(len(request.output) + 1):
             self._overflow.submit(request)
         else:
@@ -94,6 +98,8 @@ class Scheduler:
 
         self._wanted = Layout.of(self._limits.batch_bucket(len(self.admitted)), list(self.admitted))
         grammar, layout = any(request.grammar for request in self.admitted), self.batch.layout
+        if layout and not was_idle and layout.covers(self._wanted):
+            self._wanted = self._wanted._replace(ranges=layout.ranges)  # A narrower head is not worth compiling for.
         outdated = layout is None or (layout != self._wanted if was_idle else self._should_replace(layout))
         if outdated:
             self._read()
@@ -115,9 +121,14 @@ class Scheduler:
 
     def _prefill(self) -> None:
         limits = self._limits
+        self._steps_since_prefill += 1
         for _ in range(_MOST_PREFILLS):
             readers = [job for job in self.admitted.values() if not job.decoding]
-            few = self.waiting and len(readers) < _IDLE_SHARE * len(self.admitted)
+            few = (
+                self.waiting
+                and self._steps_since_prefill <= _PATIENCE
+                and len(readers) < _IDLE_SHARE * len(self.admitted)
+            )
             if not readers or (few and sum(max(job.unread) for job in readers) < limits.prefill_chunk):
                 return
             jobs, rows, chunk = self._next_pass(readers)
@@ -126,6 +137,8 @@ class Scheduler:
             for job, slot in zip(joining, free, strict=False):
                 job.slot = slot
             self.batch.prefill(jobs, rows, chunk, self._pacer.stages)
+            self._steps_since_prefill = 0
+            readers[0].passed_over += 1
             for job in jobs:
                 job.prefilled(chunk)
             self._pacer.start([job.slot for job in joining], len(self.admitted))
@@ -136,6 +149,7 @@ class Scheduler:
         """The shortest first, in the shape that reads them fastest: the jobs, its rows and its chunk."""
         for job in readers:
             job.adopt()
+        readers = readers[:1] if readers[0].passed_over >= _PATIENCE else readers
         queue, claimed = [], set[bytes]()
         for job in sorted(readers, key=lambda job: max(job.unread)):
             # One that another's pages will spare the work waits for them.
@@ -186,10 +200,7 @@ class Scheduler:
                     self._overflow.submit(job.request)
                     self._release(job.request)
             while short():
-                request, job = next(reversed(self.admitted.items()))
-                self.waiting[request] = job
-                self.waiting.move_to_end(request, last=False)
-                self._release(request)
+                self._requeue(next(reversed(self.admitted.values())))
                 self.preemptions += 1
         for job, output in needs().items():
             if job.lacking(output):
@@ -205,14 +216,28 @@ class Scheduler:
                 for emitted in report.counts.T:
                     self._pacer.record(flight.stage, emitted)
             for row, job in flight.jobs.items():
-                if job.request.running:
-                    job.request.record(*report[row])
-                    if not job.request.running:
-                        self._release(job.request)
+                if self.admitted.get(job.request) is job:
+                    self._record(job, *report[row])
 
-    def _release(self, request: Request) -> None:
+    def _record(self, job: Job, tokens: list[int], logprobs: list[float], counts: list[int], status: int) -> None:
+        # A NaN spreads to earlier rows of its chunk, so one in a borrowed page may be another text's.
+        request, spoilt = job.request, status == Status.NOT_FINITE
+        if spoilt and job.borrowed:
+            self._requeue(Job(request, self.pages, shares=False), spoilt=True)
+            return
+        if request.running:
+            request.record(tokens, logprobs, counts, status)
+        if not request.running:
+            self._release(request, spoilt=spoilt)
+
+    def _requeue(self, job: Job, *, spoilt: bool = False) -> None:
+        self.waiting[job.request] = job
+        self.waiting.move_to_end(job.request, last=False)
+        self._release(job.request, spoilt=spoilt)
+
+    def _release(self, request: Request, *, spoilt: bool = False) -> None:
         if job := self.admitted.pop(request, None):
-            job.release()
+            job.release(spoilt=spoilt)
             self.batch.reseat()
         if not self.admitted:
             self.batch.flights.clear()

@@ -23,9 +23,9 @@ class Stream(Iterator[str]):
         runner, request = self._runner, self._request
         while self.completion is None:
             with runner.lock:
-                if not self._started:
+                if not self._started and request not in runner.requests:
                     runner.submit([request], request.news)
-                    self._started = True
+                self._started = True
                 if piece := (request.text() or "")[self._sent :]:
                     self._sent += len(piece)
                 if not request.running:

@@ -14,9 +14,12 @@ class Transcript:
     """`text` never ends in part of a character, until `final` says that no more will come."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer, self._stops, self._context = tokenizer, stops, prompt[-_CONTEXT:].tolist()
+        self.restart()
+
+    def restart(self) -> None:
         # Only the tokens after the last clean character boundary are decoded again.
-        self._before, self._settled_tokens, self._settled_text = prompt[-_CONTEXT:].tolist(), 0, ""
+        self._before, self._settled_tokens, self._settled_text = self._context, 0, ""
         self.text, self.stopped = "", False
 
     def read(self, output: list[int], count: int, *, final: bool = False) -> None:
