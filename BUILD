@@ -30,6 +30,7 @@ py_library(
         "@pypi//llguidance",
         "@pypi//numpy",
         "@pypi//safetensors",
+        "@pypi//tqdm",
         "@pypi//transformers",
         "@pypi//tyro",
     ],
