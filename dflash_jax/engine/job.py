@@ -57,7 +57,8 @@ class Job:
         shared = sum(self._pages.holders[page] > 0 for lease in self.leases for page in lease.found())
         return self.lacking(len(self.request.output)) - shared
 
-    def admit(self) -> None:
+    def admit(self, slot: int) -> None:
+        self.slot = slot
         self.adopt()
         self.cover(len(self.request.output))
         # No longer than its prompt, so that resuming compiles nothing.
@@ -95,5 +96,6 @@ class Job:
         self.decoding, self._resumed = False, True
 
     def _read_text(self) -> None:
+        output = np.array(self.request.output, np.int32)
         for ids, lease in zip(self.request.branches, self.leases, strict=True):
-            lease.read(np.concatenate([ids, np.array(self.request.output, ids.dtype)]))
+            lease.read(np.concatenate([ids, output]))

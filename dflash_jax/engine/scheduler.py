@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 
 from dflash_jax.engine.batch import Batch, Flight, Layout
@@ -86,6 +87,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         was_idle, growing = not self.admitted, sum(job.growing for job in self.admitted.values() if self.waiting)
+        taken = {job.slot for job in self.admitted.values() if self.waiting}
+        free_slots = itertools.filterfalse(taken.__contains__, itertools.count())
         while self.waiting and len(self.admitted) < self._limits.max_batch:
             request, job = next(iter(self.waiting.items()))
             # A spare page for each that may yet need one, or the newcomer would soon be preempted.
@@ -93,7 +96,7 @@ class Scheduler:
                 break
             self.admitted[request] = job
             del self.waiting[request]
-            job.admit()
+            job.admit(next(free_slots))
             growing += job.growing
 
         self._wanted = Layout.of(self._limits.batch_bucket(len(self.admitted)), list(self.admitted))
@@ -103,7 +106,7 @@ class Scheduler:
         outdated = layout is None or (layout != self._wanted if was_idle else self._should_replace(layout))
         if outdated:
             self._read()
-            for slot, job in enumerate(self._decoding):
+            for slot, job in enumerate(self.admitted.values()):
                 job.slot = slot
                 job.catch_up()
             self._layout, self._wasted_seconds = self._wanted, 0.0
@@ -133,9 +136,6 @@ class Scheduler:
                 return
             jobs, rows, chunk = self._next_pass(readers)
             joining = [job for job in jobs if job.ends_prefill(chunk)]
-            free = sorted(set(range(self._layout.size)) - {job.slot for job in self._decoding})
-            for job, slot in zip(joining, free, strict=False):
-                job.slot = slot
             self.batch.prefill(jobs, rows, chunk, self._pacer.stages)
             self._steps_since_prefill = 0
             readers[0].passed_over += 1

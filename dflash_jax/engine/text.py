@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 type Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -80,8 +82,8 @@ class Tokenizer:
 
     def decode_after(self, before: list[int], ids: list[int]) -> str:
         """The text that `ids` add to `before`. Decoded alone, some tokenizers' first word loses its space."""
-        start, whole = (
-            self.wrapped.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        start, whole = (  # Given a list, transformers would test the type of each id.
+            self.wrapped.decode(np.array(part), skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for part in (before, before + ids)
         )
         return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (characters are meant)
