@@ -36,6 +36,15 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def taps(name: str, layers: Any, layer_count: int) -> tuple[int, ...]:
+    if not isinstance(layers, list | tuple) or not layers:
+        raise ValueError(f"{name} must be a list of layers, not {layers!r}")
+    checked = [integer(f"each of {name}", layer, -1, layer_count - 1) for layer in layers]
+    if checked != sorted(set(checked)):
+        raise ValueError(f"{name} must increase, not {checked}")
+    return tuple(checked)
+
+
 def prompt(ids: Any, budget: int, vocab_size: int, max_context: int | None = None) -> np.ndarray:
     """The ids as an array. They are checked here because a device would clamp a bad one without a word."""
     array = np.asarray(ids)

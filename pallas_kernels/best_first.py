@@ -1,7 +1,7 @@
 """Grows the likeliest tree of continuations, from a drafter's guess for each place and from the text so far.
 
-The guesses are independent of each other, so they cannot tell what follows a given path. The text can: each node looks
-for its own path's last tokens in a window of recent text, and favours the tokens that followed them there.
+A guess knows at most its parent, so it cannot tell what follows a given path. The text can: each node looks for its own
+path's last tokens in a window of recent text, and favours the tokens that followed them there.
 
 A request is one warp. The window, a node's children and the frontier all lie across its 32 lanes, and whatever is
 reduced over them is an integer, which takes one instruction.
@@ -82,7 +82,7 @@ class _Node(NamedTuple):
 @jax.jit(static_argnames=("nodes", "weights", "implementation"))
 def best_first_tree(
     candidates: Int32[Array, "batch slots count"],
-    log_probs: Float32[Array, "batch slots count"],
+    log_probs: Float32[Array, "batch slots count"] | Float32[Array, "batch slots count+1 count"],
     text: Int32[Array, "batch size"],
     ends: Int32[Array, " batch"],
     budgets: Int32[Array, " batch"],
@@ -97,10 +97,14 @@ def best_first_tree(
     node's children are these, and the token that followed its longest match, which counts as level with the last of
     them. Their scores are renormalised after `weights`. A path has at most `budgets` nodes. If that leaves too few
     paths, the rest of the nodes form a chain of arbitrary tokens. Matches are by hash, so a few are false.
+
+    With a fourth axis, `log_probs[b, j, i]` follow candidate i of the depth before. The root reads row 0, and a token
+    from a match the last row.
     """
     if not 1 <= nodes <= MAX_NODES:
         raise ValueError(f"a tree has 1 to {MAX_NODES} nodes, not {nodes}")
-    if candidates.shape != log_probs.shape or candidates.shape[-1] >= _LANES:
+    *places, count = candidates.shape
+    if log_probs.shape not in (candidates.shape, (*places, count + 1, count)) or count >= _LANES:
         raise ValueError(
             f"candidates {candidates.shape} and log_probs {log_probs.shape} must match, with under {_LANES} a slot"
         )
@@ -141,11 +145,12 @@ def _find_matches(window: Array, context: Array, end: Array) -> tuple[Array, Arr
     return lengths * (following > 0), jnp.maximum(following, 0)
 
 
-def _read_guesses(request: _Request, row: Array, slot: Array) -> tuple[Array, Array]:
+def _read_guesses(request: _Request, row: Array, slot: Array, parent: Array) -> tuple[Array, Array]:
     """A slot's candidates and their log-probabilities. The spare lanes repeat the last."""
     _, slots, count = request.candidates.shape
     at = row, jnp.minimum(slot, slots - 1), jnp.minimum(jnp.arange(_LANES), count - 1)
-    return request.candidates[at], request.log_probs[at]
+    given = (jnp.minimum(parent, count),) if len(request.log_probs.shape) == 4 else ()
+    return request.candidates[at], request.log_probs[*at[:2], *given, at[2]]
 
 
 def _children(request: _Request, row: Array, node: _Node, window: Array, end: Array) -> tuple[Array, Array, Array]:
@@ -215,12 +220,13 @@ def _grow(
         token, siblings = tree.child_tokens[row, parent, child], tree.child_keys[row, parent]
         depth, context = tree.depths[row, parent] + 1, _extend(tree.contexts[row, parent], token)
         log_prob = tree.child_log_probs[row, parent, child]
-        node = _Node(token, depth, context, lax.div(best, _KEY_UNIT), log_prob, _read_guesses(request, row, depth))
+        cost = lax.div(best, _KEY_UNIT)
+        node = _Node(token, depth, context, cost, log_prob, _read_guesses(request, row, depth, child))
         tree.tokens[row, latest + 1], tree.parents[row, latest + 1] = token, parent
         second = jnp.where(siblings > best, siblings, _NO_KEY).min()
         return node, jnp.where(index == parent, second, jnp.where(index == latest, first, frontier))
 
     context = _read_contexts(request.text, row, end)
-    root = _Node(request.text[row, end], zero, context, zero, jnp.float32(0), _read_guesses(request, row, zero))
+    root = _Node(request.text[row, end], zero, context, zero, jnp.float32(0), _read_guesses(request, row, zero, zero))
     tree.tokens[row, 0], tree.parents[row, 0] = root.token, zero
     lax.fori_loop(0, nodes - 1, turn, (root, jnp.full(len(index), _NO_KEY, jnp.int32)))

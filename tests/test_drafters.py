@@ -24,7 +24,7 @@ def draft(target, drafter):
         state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, tiny.ANCHOR_AT // 3)
     inputs = drafter, state.caches.drafter, target, History(state.sampler.tokens, state.table, jnp.array([20]))
     first = int(not drafter.config.shifted)
-    return jax.jit(lambda drafter, *rest: (drafter.block_logits(*rest)[0, first:], drafter.propose(*rest)))(*inputs)
+    return jax.jit(lambda drafter, *rest: (drafter.next_block(*rest)[1][0, first:], drafter.propose(*rest)))(*inputs)
 
 
 def load(folder, target, change, extra=None):
@@ -37,14 +37,15 @@ def test_logits_match_z_lab(tmp_path, golden, target, name, implementation):
     np.testing.assert_allclose(draft(target, drafter)[0], golden[f"drafter/{name}"], atol=5e-5)
 
 
-def test_tokens_and_accept_lengths_match_z_lab(tmp_path, golden):
+@pytest.mark.parametrize("family", ["dflash", "dflash2"])
+def test_tokens_and_accept_lengths_match_z_lab(tmp_path, golden, family):
     model = tiny.write(tmp_path / "model", tiny.QWEN3 | tiny.FOUR_TOKENS)
-    drafter = tiny.write(tmp_path / "drafter", tiny.DRAFTER | tiny.FOUR_TOKENS)
+    drafter = tiny.write(tmp_path / "drafter", tiny.FAMILIES[family] | tiny.FOUR_TOKENS)
     engine = dj.Engine.from_pretrained(model, drafter=drafter, tree=None, dtype="float32")
     outs = engine.generate([tiny.TOKENS[n : n + 9] % 4 for n in tiny.BUDGETS], [greedy(n) for n in tiny.BUDGETS])
     for budget, out in zip(tiny.BUDGETS, outs, strict=True):
-        assert out.token_ids == golden[f"tokens/{budget}"].tolist()
-        assert out.accept_lengths == golden[f"accept_lengths/{budget}"].tolist()
+        assert out.token_ids == golden[f"tokens/{family}/{budget}"].tolist()
+        assert out.accept_lengths == golden[f"accept_lengths/{family}/{budget}"].tolist()
 
 
 def test_a_shifted_drafter_uses_every_slot(tmp_path, golden, target):
@@ -109,8 +110,14 @@ def test_default_taps():
         ({"dflash_config": {"projector_type": "domino"}}, "domino"),
         ({"dflash_config": {"shift_label": True}}, "unknown options: shift_label"),
         ({"is_causal": "false"}, "is_causal must be true or false"),
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
-        ({"architectures": ["Qwen3DSparkModel"]}, "Qwen3DSparkModel"),
+        ({"architectures": ["DSpineDraftModel"]}, "DSpineDraftModel"),
+        ({"architectures": ["DFlash2DraftModel"]}, "conv_kernel_size"),
+        (tiny.DFLASH2 | {"sample_from_anchor": True}, "DFlash2 drafter with sample_from_anchor"),
+        (tiny.DSPARK | {"markov_head_type": "gated"}, "gated"),
+        (tiny.DSPARK | {"projector_type": "domino"}, "domino"),
+        (tiny.DSPARK, "no tensor markov_head.markov_w1"),
+        ({"dflash_jax": {"format": 2}}, "format 2.*upgrade"),
+        ({"speculators_model_type": "dflash"}, "aux_hidden_state_layer_ids"),
         ({"speculators_model_type": "xpress"}, "xpress"),
     ],
 )

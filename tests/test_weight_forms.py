@@ -41,7 +41,7 @@ def test_an_eight_bit_drafter_drafts_nearly_the_same(target, dflash):
     def logits(drafter):
         state = decoding.DecodeState.create(target, drafter, [PROMPT], greedy(20))
         state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, 16)
-        return jax.jit(type(drafter).block_logits)(drafter, state.caches.drafter, target, state.history())
+        return jax.jit(type(drafter).next_block)(drafter, state.caches.drafter, target, state.history())[1]
 
     assert 1e-4 < relative_error(logits(dflash.with_eight_bit(target, 0)), logits(dflash)) < 0.05
     assert dflash.prepare(target).eight_bit is None, "float32 is the exact mode"

@@ -60,6 +60,12 @@ DRAFTERS = {
     "causal-biased": DRAFTER | {"is_causal": True, "attention_bias": True},
     "scaled": DRAFTER | {"dflash_config": DRAFTER["dflash_config"] | _SCALES},
 }
+_SELECTOR = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 6, "selector_top_k": 3}
+DFLASH2 = DRAFTER | {"architectures": ["DFlash2DraftModel"], "dflash_config": DRAFTER["dflash_config"] | _SELECTOR}
+DRAFTERS["dflash2"] = DFLASH2 | _SLIDING | {"is_causal": False}
+MARKOV = {"markov_rank": 6, "enable_confidence_head": True, "confidence_head_with_markov": True}
+DSPARK = DRAFTER | {"architectures": ["DSparkDraftModel"], "dflash_config": DRAFTER["dflash_config"] | MARKOV}
+FAMILIES = {"dflash": DRAFTER, "dflash2": DFLASH2, "dspark": DSPARK}
 # With four tokens, a random drafter is often right.
 FOUR_TOKENS = {"vocab_size": 4}
 BUDGETS = range(20, 32)
@@ -88,11 +94,22 @@ def shapes(config):
             layer[f"mlp.{name}_proj.bias"] = shape[:1]
     if config["model_type"] == "qwen3":
         layer |= {"self_attn.q_norm.weight": (dim,), "self_attn.k_norm.weight": (dim,)}
+    own, heads, vocab = config.get("dflash_config", {}), {}, config["vocab_size"]
+    if rank := own.get("selector_rank"):
+        size, groups = own["conv_kernel_size"], hidden // own["conv_group_size"]
+        for name in ("attention_conv", "mlp_conv"):
+            layer[f"{name}.base_kernel"] = 2, size, hidden
+            layer[f"{name}.kernel_projection.weight"] = 2 * size * groups, hidden
+        heads = {f"candidate_selector.{side}_codebook": (vocab, rank) for side in ("predecessor", "successor")}
+        heads["candidate_selector.hidden_projection.weight"] = rank, hidden
+    if rank := own.get("markov_rank"):
+        heads = {f"markov_head.markov_w{side}.weight": (vocab, rank) for side in (1, 2)}
+        heads |= {"confidence_head.proj.weight": (1, hidden + rank), "confidence_head.proj.bias": (1,)}
 
     found = {f"{prefix}layers.{i}.{name}": s for i in range(config["num_hidden_layers"]) for name, s in layer.items()}
     found[f"{prefix}norm.weight"] = (hidden,)
     if is_drafter:
-        return found | {"fc.weight": (hidden, 2 * hidden), "hidden_norm.weight": (hidden,)}
+        return found | heads | {"fc.weight": (hidden, 2 * hidden), "hidden_norm.weight": (hidden,)}
     tables = ["model.embed_tokens.weight"] + ([] if config["tie_word_embeddings"] else ["lm_head.weight"])
     return found | dict.fromkeys(tables, (config["vocab_size"], hidden))
 

@@ -1,4 +1,7 @@
-"""DFlash: a few layers that fill in a whole block of masked tokens in one pass, from the target's states."""
+"""DFlash: a few layers that fill in a whole block of masked tokens in one pass, from the target's states.
+
+DFlash2 and DSpark are the same layers with optional parts.
+"""
 
 import dataclasses
 import functools
@@ -12,11 +15,13 @@ from jaxtyping import Float, Float32, Int32
 
 from dflash_jax.attention import KVCache
 from dflash_jax.drafters.base import Committed, Drafter, History
+from dflash_jax.drafters.layouts import Family
+from dflash_jax.drafters.transitions import Transitions
 from dflash_jax.drafters.trees import grow_tree
 from dflash_jax.models import Shortlist, Target
-from dflash_jax.models.decoder import Decoder, Projection, convert_weights
+from dflash_jax.models.decoder import Attend, Decoder, Projection, convert_weights
 from dflash_jax.tree import Tree
-from pallas_kernels import Weight, backend, rotate_qkv
+from pallas_kernels import Weight, backend, linear, rms_norm, rotate_qkv
 from pallas_kernels.sampling import best_token
 from pallas_kernels.weights import quantize
 
@@ -34,6 +39,7 @@ class DFlashConfig:
     target_layers: int
     target_hidden_size: int
     vocab_size: int
+    family: Family = "dflash"
     shifted: bool = False  # Slot j predicts the token after it, rather than its own.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -65,6 +71,8 @@ class DFlash(Drafter):
     context_gain: Float[Array, " hidden"]
     context_kv: Projection  # `context_projection(decoder)`, kept so that a round need not rebuild it.
     config: DFlashConfig = struct.field(pytree_node=False)
+    transitions: Transitions | None = None
+    confidence: Projection | None = None
     # Each of these replaces the target's.
     embedding: Float[Array, "vocab hidden"] | None = None
     mask_embedding: Float[Array, " hidden"] | None = None
@@ -75,6 +83,10 @@ class DFlash(Drafter):
     @property
     def taps(self) -> tuple[int, ...]:
         return self.config.taps
+
+    @property
+    def confidence_sees_previous(self) -> bool:
+        return self.confidence is not None and self.confidence.weight.shape[1] > len(self.context_gain)
 
     def check(self, target: Target) -> None:
         self.config.check(target)
@@ -87,66 +99,131 @@ class DFlash(Drafter):
 
     def with_eight_bit(self, target: Target, least_size: int = _EIGHT_BIT_LEAST_SIZE) -> Self:
         """Small batches then draft from an 8-bit copy of each matrix of at least `least_size` weights."""
-        weights = Weights(self.decoder, self.fc, self.context_kv, Projection(self._head(target)))
+        weights = Weights(self.decoder, self.fc, self.context_kv, Projection(self.own_head(target)))
         return self.replace(eight_bit=convert_weights(weights, quantize, least_size))
 
     def multiplied_weights(self, target: Target) -> Any:
-        return self.decoder, self._head(target)
+        # A Markov head reads its table again for each slot.
+        markov = [self.transitions.successors] if self.transitions and not self.transitions.top_k else []
+        return self.decoder, self.own_head(target), markov * self.config.block_size
 
     def empty_cache(self, pages: int, page_size: int) -> KVCache:
         return self.decoder.empty_cache(pages, page_size)
 
     def observe(self, cache: KVCache, committed: Committed) -> KVCache:
-        """Every layer's context keys and values come from one projection of the taps."""
-        decoder, config, (batch, rows, _) = self.decoder, self.decoder.config, committed.taps.shape
-        weights = self._layers(batch * rows)
-        nothing = jnp.zeros((batch, rows, config.hidden_size), committed.taps.dtype)
-        _, features, gain = decoder.add(nothing, committed.taps, weights.fc, self.context_gain)
-        context = decoder.project(features, weights.context_kv, gain=gain)
-        context = context.reshape(batch, rows, len(decoder.layers), config.kv_heads, 2, config.head_dim)
-        cos, sin = config.rope(committed.table.next_positions(rows))
-        rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
-        gains = jnp.array([layer.head_gains for layer in decoder.layers])
-        _, keys, values = jax.vmap(rotate, in_axes=2)(context, gains=gains)
-        return cache.write(committed.table, keys, values, committed.counts, implementation=config.implementation)
-
-    def block_logits(
-        self, cache: KVCache, target: Target, history: History
-    ) -> Float32[Array, "batch slots draft_vocab"]:
-        """Scores at each slot of the block. Unless the drafter is shifted, those of slot 0 mean nothing."""
-        config = self.config
-        # A small tree cannot reach the late slots, so they are not run.
-        slot = jnp.arange(min(config.block_size, (history.nodes or config.block_size + 1) - config.shifted))
-        rows = len(history.tokens) * len(slot)
-        decoder = self._layers(rows).decoder
-        head = self.eight_bit.head.weight if self.eight_bit and rows <= _EIGHT_BIT_HEAD_ROWS else self._head(target)
-        # As in z-lab's loop, the last block shrinks to the budget, which changes what its slots see.
-        counts = jnp.where(history.budgets > 0, jnp.minimum(history.budgets + (not config.shifted), len(slot)), 0)
-        options: dict[str, Any] = {"counts": counts, "implementation": decoder.config.implementation}
-
-        def attend(layer: int, *qkv: Array) -> Array:
-            window, causal = decoder.config.windows[layer], config.causal[layer]
-            return cache.attend(history.table, layer, *qkv, window=window, causal=causal, **options)[0]
-
-        embedding = target.embedding if self.embedding is None else self.embedding
-        mask = embedding[config.mask_token_id] if self.mask_embedding is None else self.mask_embedding
-        block = jnp.where(slot[:, None] == 0, embedding.at[history.anchor].get(mode="clip")[:, None], mask)
-        outputs, _ = decoder(block * config.embedding_scale, history.table.next_positions(len(slot)), attend)
-        shortlist = self._shortlist(history)
-        logits = decoder.logits(outputs[-1], shortlist.head if shortlist else head) * config.logit_scale
-        return config.logit_cap * jnp.tanh(logits / config.logit_cap) if config.logit_cap else logits
+        table, implementation = committed.table, self.decoder.config.implementation
+        keys, values = self.context(committed.taps, table.next_positions(committed.taps.shape[1]))
+        return cache.write(table, keys, values, committed.counts, implementation=implementation)
 
     def propose(self, cache: KVCache, target: Target, history: History) -> Tree:
-        logits, shortlist = self.block_logits(cache, target, history), self._shortlist(history)
-        ids, skip = shortlist.ids if shortlist else self.head_token_ids, int(not self.config.shifted)
-        if history.nodes is not None:
-            implementation = self.decoder.config.implementation
-            return grow_tree(logits, ids, history, history.nodes, skip=skip, implementation=implementation)
-        drafts = best_token(logits[:, skip:])
-        return Tree.chain(history.anchor, drafts if ids is None else ids[drafts])
+        hidden, logits = self.next_block(cache, target, history)
+        shortlist, skip = self._shortlist(history), int(not self.config.shifted)
+        ids, anchor = shortlist.ids if shortlist else self.head_token_ids, history.anchor
+        if history.nodes is None:
+            return Tree.chain(anchor, self.chain(hidden, logits, ids, anchor))
+        states, assumed = self.states(hidden[:, skip:]), None
+        if self.transitions and not self.transitions.top_k:
+            # A Markov head can favour any token, so the candidates are those along its own chain.
+            drafts, logits = self.transitions.walk(logits[:, skip:], ids, states, anchor)
+            assumed, skip = Tree.chain(anchor, drafts).tokens[:, :-1], 0
+        rescore = functools.partial(self._rescore, states, anchor, assumed) if self.config.family != "dflash" else None
+        implementation = self.decoder.config.implementation
+        return grow_tree(logits, ids, history, history.nodes, skip=skip, rescore=rescore, implementation=implementation)
 
-    def _head(self, target: Target) -> Weight:
+    def next_block(
+        self, cache: KVCache, target: Target, history: History
+    ) -> tuple[Float[Array, "batch slots hidden"], Float32[Array, "batch slots draft_vocab"]]:
+        """Each slot's output and logits. Unless the drafter is shifted, those of slot 0 mean nothing."""
+        config, shortlist = self.config, self._shortlist(history)
+        # A small tree cannot reach the late slots, so they are not run.
+        slots = min(config.block_size, (history.nodes or config.block_size + 1) - config.shifted)
+        # As in z-lab's loop, the last block shrinks to the budget, which changes what its slots see.
+        counts = jnp.where(history.budgets > 0, jnp.minimum(history.budgets + (not config.shifted), slots), 0)
+        options: dict[str, Any] = {"counts": counts, "implementation": self.decoder.config.implementation}
+
+        def attend(layer: int, *qkv: Array) -> Array:
+            window, causal = self.decoder.config.windows[layer], config.causal[layer]
+            return cache.attend(history.table, layer, *qkv, window=window, causal=causal, **options)[0]
+
+        hidden = self.block(target, history.anchor, history.table.next_positions(slots), attend)
+        few = len(history.tokens) * slots <= _EIGHT_BIT_HEAD_ROWS
+        head = self.eight_bit.head.weight if self.eight_bit and few else self.own_head(target)
+        return hidden, self.capped(self.decoder.logits(hidden, shortlist.head if shortlist else head))
+
+    # Training calls the rest too, so that both run one forward pass.
+
+    def context(
+        self, taps: Float[Array, "batch rows taps_times_hidden"], positions: Int32[Array, "batch rows"]
+    ) -> tuple[Float[Array, "layers batch rows kv_heads dim"], Float[Array, "layers batch rows kv_heads dim"]]:
+        """Every layer's keys and values come from one projection of the taps."""
+        decoder, config, (batch, rows, _) = self.decoder, self.decoder.config, taps.shape
+        weights = self._layers(batch * rows)
+        nothing = jnp.zeros((batch, rows, config.hidden_size), taps.dtype)
+        _, features, gain = decoder.add(nothing, taps, weights.fc, self.context_gain)
+        context = decoder.project(features, weights.context_kv, gain=gain)
+        context = context.reshape(batch, rows, len(decoder.layers), config.kv_heads, 2, config.head_dim)
+        cos, sin = config.rope(positions)
+        rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
+        gains = jnp.array([layer.head_gains for layer in decoder.layers])
+        return jax.vmap(rotate, in_axes=2)(context, gains=gains)[1:]
+
+    def block(
+        self, target: Target, anchors: Int32[Array, " batch"], positions: Int32[Array, "batch slots"], attend: Attend
+    ) -> Float[Array, "batch slots hidden"]:
+        """The last layer's output for each anchor and the masks after it."""
+        embedding = target.embedding if self.embedding is None else self.embedding
+        mask = embedding[self.config.mask_token_id] if self.mask_embedding is None else self.mask_embedding
+        first = jnp.arange(positions.shape[1])[:, None] == 0
+        block = jnp.where(first, embedding.at[anchors].get(mode="clip")[:, None], mask)
+        return self._layers(positions.size).decoder(block * self.config.embedding_scale, positions, attend)[0][-1]
+
+    def states(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
+        """What the heads read."""
+        return rms_norm(hidden, self.decoder.final_gain, self.decoder.config.eps)
+
+    def own_head(self, target: Target) -> Weight:
         return target.head if self.head is None else self.head
+
+    def capped(self, logits: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        logits, cap = logits * self.config.logit_scale, self.config.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def chain(
+        self,
+        hidden: Float[Array, "batch slots hidden"],
+        logits: Float32[Array, "batch slots width"],
+        ids: Int32[Array, " width"] | None,
+        anchors: Int32[Array, " batch"],
+    ) -> Int32[Array, "batch drafts"]:
+        """A block's greedy drafts. `ids` names each column's token."""
+        skip = int(not self.config.shifted)
+        if self.transitions:
+            return self.transitions.walk(logits[:, skip:], ids, self.states(hidden[:, skip:]), anchors)[0]
+        drafts = best_token(logits[:, skip:])
+        return drafts if ids is None else ids[drafts]
+
+    def confidence_logits(
+        self, previous: Int32[Array, "*rows"], states: Float[Array, "*#rows hidden"]
+    ) -> Float32[Array, "*rows"]:
+        """The log-odds that a slot's draft is accepted if the earlier ones were."""
+        assert self.confidence is not None
+        inputs = jnp.broadcast_to(states, (*previous.shape, states.shape[-1]))
+        if self.transitions and self.confidence_sees_previous:
+            inputs = jnp.concatenate([inputs, self.transitions.query(previous, states)], axis=-1)
+        weight, bias = self.confidence.weight, self.confidence.bias
+        return linear(inputs, weight, bias=bias, out_dtype=jnp.float32, implementation="xla")[..., 0]
+
+    def _rescore(self, states: Array, anchor: Array, assumed: Array | None, candidates: Array, scores: Array) -> Array:
+        """Log-probabilities after each candidate of the slot before, and last after a token that is grafted on."""
+        previous = jnp.concatenate([anchor[:, None, None].repeat(candidates.shape[2], 2), candidates[:, :-1]], axis=1)
+        previous = jnp.concatenate([previous, previous[..., :1] if assumed is None else assumed[..., None]], axis=-1)
+        if self.transitions:
+            scores = self.transitions.condition(candidates, scores, previous, states)
+        else:
+            scores = scores[:, :, None].repeat(previous.shape[2], axis=2)
+        if self.confidence:
+            scores += jax.nn.log_sigmoid(self.confidence_logits(previous, states[:, :, None]))[..., None]
+        return scores
 
     def _shortlist(self, history: History) -> Shortlist | None:
         return history.shortlist if self.head is None else None

@@ -1,5 +1,7 @@
 """Turns one pass of a block drafter into a tree of its likeliest continuations."""
 
+from collections.abc import Callable
+
 from jax import Array
 from jaxtyping import Float32, Int32
 
@@ -21,6 +23,7 @@ def grow_tree(
     nodes: int,
     *,
     skip: int = 0,
+    rescore: Callable[[Array, Array], Array] | None = None,
     implementation: Implementation = None,
 ) -> Tree:
     """The `nodes` likeliest paths from the anchor, best first, so that each prefix is a tree too.
@@ -29,7 +32,10 @@ def grow_tree(
     that followed a path's last few in the recent text gain on the others, more so the deeper they lie, and the one
     after the longest match is grafted on if the drafter missed it. Only when too few paths fit a row's budget do its
     last nodes, a filler, go deeper.
+
+    `rescore` takes each place's candidates and their log-probabilities, and makes those depend on the parent.
     """
     candidates, log_probs = top_tokens(logits, ids, CANDIDATES, skip=skip, implementation=implementation)
+    log_probs = rescore(candidates, log_probs) if rescore else log_probs
     text = history.tokens, history.table.lengths, history.budgets
     return Tree(*best_first_tree(candidates, log_probs, *text, nodes, WEIGHTS, implementation=implementation))

@@ -96,7 +96,7 @@ class Engine:
         drafter.check(target)
         target = quantize_target(target) if quantize else pack_target(target) if pack else target
         for tap in drafter.taps:
-            checks.integer("a layer that the drafter taps", tap, 0, target.layer_count - 1)
+            checks.integer("a layer that the drafter taps", tap, -1, target.layer_count - 1)
         # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
         self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
         self.accept_rule, self.implementation = accept_rule, implementation

@@ -1,6 +1,7 @@
 """The stack of pre-norm layers that targets and DFlash drafters share."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from jaxtyping import Float, Float32, Int32
 
 from dflash_jax.attention import KVCache
 from dflash_jax.models.rope import Rope
-from pallas_kernels import Implementation, Weight, add_and_norm, linear, linear_parts, project_qkv
+from pallas_kernels import Implementation, Weight, add_and_norm, linear, linear_parts, project_qkv, rms_norm
 from pallas_kernels.tiles import launch_bound
 
 # (layer, queries, keys, values) -> output. The caller decides what the rows see: pages, a mask, a window.
@@ -49,6 +50,27 @@ def convert_weights[Module](module: Module, convert: Callable[[Weight], Weight],
     return jax.tree.map(visit, module, is_leaf=lambda node: isinstance(node, Projection))
 
 
+class Convolution(struct.PyTreeNode):
+    """DFlash2's pair, one before a sublayer and one after. Each mixes a row with those just above it."""
+
+    base: Float[Array, "2 size hidden"]
+    projection: Projection  # From the sublayer's input to what each row adds to `base`, for each group of channels.
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The rows that are mixed, and the channels in a group."""
+        return self.base.shape[1], self.base.size // self.projection.weight.shape[0]
+
+    def __call__(
+        self, side: int, changes: Float[Array, "batch rows changes"], x: Float[Array, "batch rows hidden"]
+    ) -> Float[Array, "batch rows hidden"]:
+        (size, group), (batch, rows, _) = self.sizes, x.shape
+        changes = changes.reshape(batch, rows, 2, size, -1)[:, :, side].repeat(group, axis=-1)
+        kernels, padded = self.base[side].astype(jnp.float32) + changes, jnp.pad(x, ((0, 0), (size, 0), (0, 0)))
+        terms = [kernels[:, :, back] * padded[:, size - back :][:, :rows] for back in range(size)]
+        return functools.reduce(jnp.add, terms).astype(x.dtype)
+
+
 class Layer(struct.PyTreeNode):
     attention_gain: Float[Array, " hidden"]
     qkv: Projection  # For each KV head in turn: its queries, its key, its value.
@@ -57,6 +79,7 @@ class Layer(struct.PyTreeNode):
     mlp_gain: Float[Array, " hidden"]
     gate_up: Projection
     down: Projection
+    convolutions: tuple[Convolution, ...] = ()  # Around attention, and around the MLP.
 
 
 class Decoder(struct.PyTreeNode):
@@ -76,28 +99,35 @@ class Decoder(struct.PyTreeNode):
         gain: Array | None
         inputs, gain = hidden, gains[0]
         for index, layer in enumerate(self.layers):
+            inputs, gain, after = self._convolve(layer, 0, inputs, gain)
             queries, keys, values = project_qkv(
                 inputs, layer.qkv.weight, cos, sin,
                 kv_heads=config.kv_heads, gain=gain, head_gains=layer.head_gains, bias=layer.qkv.bias, **options,
             )  # fmt: skip
             attended = attend(index, queries, keys, values).reshape(*positions.shape, -1)
-            hidden, inputs, gain = self.add(hidden, attended, layer.out, layer.mlp_gain)
+            hidden, inputs, gain = self.add(hidden, attended, layer.out, layer.mlp_gain, after)
+            inputs, gain, after = self._convolve(layer, 1, inputs, gain)
             inner = self.project(inputs, layer.gate_up, gain=gain, gated=True)
-            hidden, inputs, gain = self.add(hidden, inner, layer.down, gains[index + 1])
+            hidden, inputs, gain = self.add(hidden, inner, layer.down, gains[index + 1], after)
             outputs.append(hidden)
             new_rows.append((keys, values))
         return outputs, new_rows
 
-    def add(self, hidden: Array, inputs: Array, by: Projection, gain: Array) -> tuple[Array, Array, Array | None]:
+    def add(
+        self, hidden: Array, inputs: Array, by: Projection, gain: Array, after: Callable[[Array], Array] | None = None
+    ) -> tuple[Array, Array, Array | None]:
         """`hidden` plus a projection of `inputs`, then the inputs and gain with which `project` reads its norm.
 
         A small model leaves the norm to that next product, which saves a launch.
         """
         config = self.config
-        if launch_bound(math.prod(hidden.shape[:-1]), self.layers[0].gate_up.weight):
+        if after:
+            parts = after(self.project(inputs, by))[None]
+        elif launch_bound(math.prod(hidden.shape[:-1]), self.layers[0].gate_up.weight):
             total = self.project(inputs, by, residual=hidden)
             return total, total, gain
-        parts = linear_parts(inputs, by.weight, bias=by.bias, implementation=config.implementation)
+        else:
+            parts = linear_parts(inputs, by.weight, bias=by.bias, implementation=config.implementation)
         return *add_and_norm(hidden, parts, gain, eps=config.eps, implementation=config.implementation), None
 
     def project(self, inputs: Float[Array, "*rows fan_in"], by: Projection, **fused: Any) -> Float[Array, "*rows size"]:
@@ -117,3 +147,14 @@ class Decoder(struct.PyTreeNode):
             dtype=self.final_gain.dtype,
             page_size=page_size,
         )
+
+    def _convolve(
+        self, layer: Layer, sublayer: int, inputs: Array, gain: Array | None
+    ) -> tuple[Array, Array | None, Callable[[Array], Array] | None]:
+        """The sublayer's inputs and gain, and what must be done to its result."""
+        if not layer.convolutions:
+            return inputs, gain, None
+        convolution = layer.convolutions[sublayer]
+        normed = inputs if gain is None else rms_norm(inputs, gain, self.config.eps)
+        changes = self.project(normed, convolution.projection)
+        return convolution(0, changes, normed), None, functools.partial(convolution, 1, changes)

@@ -1,16 +1,18 @@
-"""A decoder from Hugging Face's config keys and tensor names."""
+"""A decoder from and to Hugging Face's config keys and tensor names."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array
 
 from dflash_jax import checks
 from dflash_jax.models.checkpoint import Tensors
-from dflash_jax.models.decoder import Decoder, DecoderConfig, Layer, Projection
+from dflash_jax.models.decoder import Convolution, Decoder, DecoderConfig, Layer, Projection
 from dflash_jax.models.rope import Rope
 from pallas_kernels import Implementation
+
+_CONVOLUTIONS = "attention_conv", "mlp_conv"
 
 
 def size(config: Mapping[str, Any], name: str, default: int | None = None) -> int:
@@ -54,9 +56,15 @@ def read_decoder_config(config: Mapping[str, Any], implementation: Implementatio
 
 
 def read_decoder(
-    tensors: Tensors, prefix: str, config: DecoderConfig, *, head_norms: bool, biased: tuple[str, ...]
+    tensors: Tensors,
+    prefix: str,
+    config: DecoderConfig,
+    *,
+    head_norms: bool,
+    biased: tuple[str, ...],
+    convolved: tuple[int, int] | None = None,
 ) -> Decoder:
-    """`biased` names the projections that have a bias, such as "q" or "down"."""
+    """`biased` names the projections that have a bias, such as "q" or "down". `convolved` is `Convolution.sizes`."""
     hidden, mlp, dim = config.hidden_size, config.mlp_size, config.head_dim
     queries, keys = config.heads * dim, config.kv_heads * dim
 
@@ -69,6 +77,10 @@ def read_decoder(
         biases = [tensors.take(f"{module}.{name}_proj.bias", n) for name, n in fan_outs.items() if name in biased]
         return Projection(weight, join(biases) if biases else None)
 
+    def read_convolution(name: str, rows: int, group: int) -> Convolution:
+        projection = tensors.take(f"{name}.kernel_projection.weight", 2 * rows * (hidden // group), hidden)
+        return Convolution(tensors.take(f"{name}.base_kernel", 2, rows, hidden), Projection(projection))
+
     def read_layer(name: str) -> Layer:
         attention = f"{name}.self_attn"
         gains = [tensors.take(f"{attention}.{side}_norm.weight", dim) for side in "qk" if head_norms]
@@ -80,10 +92,60 @@ def read_decoder(
             mlp_gain=tensors.take(f"{name}.post_attention_layernorm.weight", hidden),
             gate_up=fuse(f"{name}.mlp", hidden, gate=mlp, up=mlp),
             down=fuse(f"{name}.mlp", mlp, down=hidden),
+            convolutions=tuple(read_convolution(f"{name}.{each}", *convolved) for each in _CONVOLUTIONS if convolved),
         )
 
     layers = tuple(read_layer(f"{prefix}layers.{index}") for index in range(len(config.windows)))
     return Decoder(layers, tensors.take(f"{prefix}norm.weight", hidden), config)
+
+
+def decoder_options(config: DecoderConfig) -> dict[str, Any]:
+    """The reverse of `read_decoder_config`."""
+    return {
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.mlp_size,
+        "num_hidden_layers": len(config.windows),
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.eps,
+        **config.rope.config,
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in config.windows],
+        "use_sliding_window": any(config.windows),
+        "sliding_window": next(filter(None, config.windows), None),
+    }
+
+
+def decoder_tensors(decoder: Decoder) -> dict[str, Array]:
+    """The reverse of `read_decoder`, with no prefix."""
+    config, tensors = decoder.config, {"norm.weight": decoder.final_gain}
+
+    def by_kv_head(fused: Array) -> list[Array]:
+        heads = fused.reshape(config.kv_heads, -1, config.head_dim, *fused.shape[1:])
+        return [part.reshape(-1, *fused.shape[1:]) for part in (heads[:, :-2], heads[:, -2], heads[:, -1])]
+
+    def unfuse(module: str, fused: Any, *names: str, split: Callable[[Array], list[Array]] | None = None) -> None:
+        for kind in ("weight", "bias")[: 1 + (fused.bias is not None)]:
+            parts = split(getattr(fused, kind)) if split else jnp.split(getattr(fused, kind), len(names))
+            tensors.update(zip((f"{module}.{name}_proj.{kind}" for name in names), parts, strict=True))
+
+    for index, layer in enumerate(decoder.layers):
+        name = f"layers.{index}"
+        tensors[f"{name}.input_layernorm.weight"] = layer.attention_gain
+        tensors[f"{name}.post_attention_layernorm.weight"] = layer.mlp_gain
+        if layer.head_gains is not None:
+            tensors.update(
+                zip((f"{name}.self_attn.{side}_norm.weight" for side in "qk"), layer.head_gains, strict=True)
+            )
+        unfuse(f"{name}.self_attn", layer.qkv, "q", "k", "v", split=by_kv_head)
+        unfuse(f"{name}.self_attn", layer.out, "o")
+        unfuse(f"{name}.mlp", layer.gate_up, "gate", "up")
+        unfuse(f"{name}.mlp", layer.down, "down")
+        for each, convolution in zip(_CONVOLUTIONS, layer.convolutions, strict=False):
+            tensors[f"{name}.{each}.base_kernel"] = convolution.base
+            tensors[f"{name}.{each}.kernel_projection.weight"] = cast(Array, convolution.projection.weight)
+    return tensors
 
 
 def attention_biases(config: Mapping[str, Any]) -> tuple[str, ...]:

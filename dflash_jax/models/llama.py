@@ -67,8 +67,7 @@ class Llama(struct.PyTreeNode):
         depths = jnp.arange(tokens.shape[1]) if ancestors is None else ancestors.sum(axis=-1, dtype=jnp.int32) - 1
         embedded = self.embedding.at[tokens].get(mode="clip")
         outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
-        tapped = jnp.concatenate([outputs[layer] for layer in taps], axis=-1) if taps else embedded[..., :0]
-        return Pending(outputs[-1], tapped, new_rows if written is None else written)
+        return Pending(outputs[-1], _tapped(embedded, outputs, taps), new_rows if written is None else written)
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         return self.decoder.logits(hidden, self.head if head is None else head)
@@ -97,6 +96,11 @@ def pack_target(target: Target) -> Llama:
     if target.embedding.dtype != jnp.bfloat16:
         raise ValueError(f"pack needs bfloat16 weights, not {target.embedding.dtype}; load them with dtype='bfloat16'")
     return _converted(target, weights.pack, _LEAST_PACKED)
+
+
+def _tapped(embedded: Array, outputs: list[Array], taps: tuple[int, ...]) -> Array:
+    streams = [embedded, *outputs]
+    return jnp.concatenate([streams[layer + 1] for layer in taps], axis=-1) if taps else embedded[..., :0]
 
 
 def _converted(target: Target, convert: Callable[[Weight], Weight], least_size: int = 0) -> Llama:

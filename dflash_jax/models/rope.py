@@ -20,6 +20,8 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float
     max_context: int
+    # The config keys that give this again.
+    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_dim: int) -> Self:
@@ -62,7 +64,10 @@ class Rope:
                 limit = max(limit, int(original * factor))
             case _:
                 raise ValueError(f"RoPE type {kind!r} is not supported; use default, llama3 or yarn")
-        return cls(tuple((frequencies * (1 - stretched + stretched / factor)).tolist()), amplitude, limit)
+        scaling = {name: value for name, value in options.items() if name not in ("rope_theta", "type")}
+        keys: dict[str, Any] = {"rope_theta": theta, "rope_scaling": None if kind == "default" else scaling}
+        keys["max_position_embeddings"] = config["max_position_embeddings"]
+        return cls(tuple((frequencies * (1 - stretched + stretched / factor)).tolist()), amplitude, limit, keys)
 
     def __call__(
         self, positions: Int32[Array, "*rows"]

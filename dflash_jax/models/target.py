@@ -48,6 +48,7 @@ class Target(Protocol):
         """Runs each sequence's first `counts` rows after its committed tokens: as a tree, or else in order.
 
         Tap i is the residual stream that leaves layer i, with no norm applied even after the last layer.
+        Tap -1 is the embedding.
         """
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:

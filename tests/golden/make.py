@@ -29,8 +29,12 @@ def load(kind, config):
     return model.eval()
 
 
+def load_drafter(config):
+    return load(getattr(dflash.model, config["architectures"][0]), config)
+
+
 def outputs():
-    causal_lm, dflash_model = transformers.AutoModelForCausalLM, dflash.model.DFlashDraftModel
+    causal_lm = transformers.AutoModelForCausalLM
     tokens = torch.tensor(tiny.TOKENS)[None]
     for name, config in tiny.TARGETS.items():
         yield f"target/{name}", load(causal_lm, config)(tokens).logits[0]
@@ -42,7 +46,7 @@ def outputs():
 
     states = target(tokens[:, : tiny.ANCHOR_AT], output_hidden_states=True).hidden_states
     for name, config in tiny.DRAFTERS.items():
-        drafter = load(dflash_model, config)
+        drafter = load_drafter(config)
         block = torch.tensor([[tiny.TOKENS[tiny.ANCHOR_AT]] + [drafter.mask_token_id] * (drafter.block_size - 1)])
         hidden = drafter(
             target_hidden=dflash.model.extract_context_feature(states, drafter.target_layer_ids),
@@ -52,15 +56,14 @@ def outputs():
         yield f"drafter/{name}", drafter.compute_logits(hidden[0, 1:], target.lm_head)
 
     dflash.model._cuda_time = time.perf_counter
-    target, drafter = (
-        load(causal_lm, tiny.QWEN3 | tiny.FOUR_TOKENS),
-        load(dflash_model, tiny.DRAFTER | tiny.FOUR_TOKENS),
-    )
-    for budget in tiny.BUDGETS:
-        prompt = tokens[:, budget : budget + 9] % 4
-        result = dflash.model.dflash_generate(drafter, target, prompt, budget, None, return_stats=True)
-        yield f"tokens/{budget}", result.output_ids[0, 9:]
-        yield f"accept_lengths/{budget}", result.acceptance_lengths
+    target = load(causal_lm, tiny.QWEN3 | tiny.FOUR_TOKENS)
+    for family in ("dflash", "dflash2"):
+        drafter = load_drafter(tiny.FAMILIES[family] | tiny.FOUR_TOKENS)
+        for budget in tiny.BUDGETS:
+            prompt = tokens[:, budget : budget + 9] % 4
+            result = dflash.model.dflash_generate(drafter, target, prompt, budget, None, return_stats=True)
+            yield f"tokens/{family}/{budget}", result.output_ids[0, 9:]
+            yield f"accept_lengths/{family}/{budget}", result.acceptance_lengths
 
 
 with torch.no_grad():
