@@ -10,6 +10,7 @@ from pallas_kernels.paged_attention import paged_attention
 from pallas_kernels.qkv import project_qkv
 from pallas_kernels.rotary import rotate_qkv
 from pallas_kernels.sampling import draw_tokens, kept_scores
+from pallas_kernels.span_attention import span_attention
 from pallas_kernels.weights import Weight
 from pallas_kernels.write_pages import write_pages
 
@@ -28,5 +29,6 @@ __all__ = [
     "project_qkv",
     "rms_norm",
     "rotate_qkv",
+    "span_attention",
     "write_pages",
 ]

@@ -15,9 +15,8 @@ from jaxtyping import Bool, Float, Float32, Int32
 from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.merge import merge_attention, merge_pair
+from pallas_kernels.running_softmax import NO_SCORE, RunningSoftmax
 
-# Finite, so that a row that has seen no key yet never computes inf - inf.
-_NO_SCORE = -1e30
 _REFERENCE_KEYS = 128
 _DECODE_ROWS = 64
 
@@ -191,25 +190,6 @@ def _reference(x: _Operands, rule: _Rule, dtype: DTypeLike) -> tuple[Array, Arra
     return output.swapaxes(1, 2).reshape(x.queries.shape).astype(dtype), lse.swapaxes(1, 2).reshape(batch, new, -1)
 
 
-class _Softmax(NamedTuple):
-    """A running softmax in base 2."""
-
-    top: Array
-    total: Array
-    weighted: Array
-
-    def absorb(self, queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> "_Softmax":
-        scale *= math.log2(math.e)
-        scores = backend.dot(queries, keys, transpose_b=True)
-        if visible is not None:
-            scores = jnp.where(visible, scores, -jnp.inf)
-        top = jnp.maximum(self.top, scores.max(axis=1) * scale)
-        weights = backend.exp2(scores * scale - top[:, None])
-        decay = backend.exp2(self.top - top)
-        weighted = self.weighted * decay[:, None] + backend.dot(weights.astype(values.dtype), values)
-        return _Softmax(top, self.total * decay + weights.sum(axis=1), weighted)
-
-
 def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: _Tiles) -> None:
     """One block of one KV head's queries against one split of the keys. The last split takes the new keys."""
     _, new, heads, dim = x.queries.shape
@@ -238,7 +218,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
         position = block * tiles.keys + (0 if one_page else jnp.arange(tiles.keys)[:, None])
         return x.page_table[sequence, jnp.minimum(lax.div(position, page_size), x.page_table.shape[1] - 1)]
 
-    def absorb_pages(block: Array, carry: tuple[_Softmax, Array], masked: bool) -> tuple[_Softmax, Array]:
+    def absorb_pages(block: Array, carry: tuple[RunningSoftmax, Array], masked: bool) -> tuple[RunningSoftmax, Array]:
         # The page is looked up a turn early: a load that waits for another halves Triton's pipeline.
         (softmax, page), next_page = carry, find_page(block + 1)
         position = block * tiles.keys + jnp.arange(tiles.keys)
@@ -257,7 +237,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
 
     new_keys = backend.block_size(new, tiles.keys)
 
-    def absorb_new(block: Array, softmax: _Softmax, masked: bool) -> _Softmax:
+    def absorb_new(block: Array, softmax: RunningSoftmax, masked: bool) -> RunningSoftmax:
         index, span = block * new_keys + jnp.arange(new_keys), pl.ds(block * new_keys, new_keys)
         present = index < count
         keys, values = (
@@ -285,7 +265,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
     zeros = jnp.zeros(tiles.rows, jnp.float32)
     # Given a constant, ptxas finds it rewritten between the peeled loops and serialises every product.
     weighted = queries.astype(jnp.float32) * 0 if tiles.peel else jnp.zeros(queries.shape, jnp.float32)
-    softmax = _Softmax(zeros + _NO_SCORE, zeros, weighted)
+    softmax = RunningSoftmax(zeros + NO_SCORE, zeros, weighted)
 
     # The new keys count as one more block when the blocks are dealt out.
     first, last = lax.div(_first_visible(length, rule), tiles.keys), pl.cdiv(length, tiles.keys)

@@ -9,7 +9,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.attention import paged_attention
-from pallas_kernels import Int8, Packed, linear, linear_parts, project_qkv
+from pallas_kernels import Int8, Packed, linear, linear_parts, project_qkv, span_attention
 
 
 def lower(function, *arguments, card="NVIDIA H100"):
@@ -39,6 +39,15 @@ def test_products_with_small_weights(form, card):
 
     x, weight = jnp.ones((16, 1500), jnp.bfloat16), jnp.ones((1536, 1500), jnp.bfloat16)
     assert lower(products, x, form(weight), jnp.ones((16, 64)), card=card).count("xla.gpu.triton") >= 3
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_span_attention_and_its_gradients(dim):
+    def total(qkv, spans):
+        return span_attention(*qkv, spans).sum()
+
+    qkv = [jax.ShapeDtypeStruct((rows, heads, dim), jnp.bfloat16) for rows, heads in [(200, 6), (300, 2), (300, 2)]]
+    assert lower(jax.grad(total), qkv, jnp.zeros((2, 2, 200), int)).count("xla.gpu.triton") == 3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -4,11 +4,13 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import tyro
 
 from dflash_jax.cli.bench import Bench
+from dflash_jax.cli.capture import CaptureFolder
 from dflash_jax.cli.generate import Generate
 
 
@@ -21,7 +23,7 @@ def enable_compilation_cache() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    commands: dict[str, Callable[..., Generate | Bench]] = {"generate": Generate, "bench": Bench}
+    commands: dict[str, Callable[..., Any]] = {"generate": Generate, "bench": Bench, "capture": CaptureFolder}
     command = tyro.extras.subcommand_cli_from_dict(
         commands, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
     )

@@ -16,6 +16,10 @@ from dflash_jax.tree import Tree, pick
 from pallas_kernels.best_first import MAX_NODES
 
 
+class TappedVerdict(Verdict):
+    committed: Committed
+
+
 def prefill(
     target: Target, drafter: Drafter, state: DecodeState, chunk: int, mask: Int32[Array, "batch words"] | None = None
 ) -> tuple[DecodeState, Verdict]:
@@ -26,13 +30,13 @@ def prefill(
     counts = jnp.clip(unread - (fresh & ~ending), 0, chunk).ravel()
     texts = sampler.tokens if state.negatives is None else jnp.concatenate([sampler.tokens, state.negatives.tokens])
     tokens = pick(texts, state.table.next_positions(chunk))
-    pending = target.forward(state.caches.target, state.table, tokens, counts, taps=drafter.taps)
+    pending = target.forward(state.caches.target, state.table, tokens, counts, taps=(*drafter.taps, *state.taps))
 
     logits = _logits(target, state, pick(pending.hidden, jnp.maximum(counts - 1, 0)[:, None, None]))
     sampler, verdict = sampling.sample(logits[:, 0], sampler, mask=mask, active=fresh & ending)
     # Unless the write depends on every read of the pool, XLA copies the pool to be safe.
     counts = jnp.minimum(counts, counts + jnp.tile(verdict.counts, state.branches))
-    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, path=None), verdict
+    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, None, verdict)
 
 
 def offer(target: Target, drafter: Drafter, history: History, cache: Any) -> Tree:
@@ -80,13 +84,12 @@ def verify(
 
     active = state.budgets > 0
     counts = state.for_branches(jnp.where(active, tree.tokens.shape[1], 0))
-    pending = target.forward(
-        state.caches.target, state.table, both(tree.tokens), counts, ancestors=both(tree.ancestors()), taps=drafter.taps
-    )
+    options: dict[str, Any] = {"ancestors": both(tree.ancestors()), "taps": (*drafter.taps, *state.taps)}
+    pending = target.forward(state.caches.target, state.table, both(tree.tokens), counts, **options)
     logits = _logits(target, state, pending.hidden)
     sampler, verdict = sampling.verify(logits, tree, state.sampler, accept_rule, mask=mask, active=active)
     counts = state.for_branches(verdict.counts)
-    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, both(verdict.path)), verdict
+    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, both(verdict.path), verdict)
 
 
 def step(
@@ -161,14 +164,27 @@ def _logits(target: Target, state: DecodeState, hidden: Array) -> Array:
 
 
 def _commit(
-    target: Target, drafter: Drafter, state: DecodeState, pending: Pending, counts: Array, path: Array | None
-) -> DecodeState:
-    """Appends `counts` pending rows to both caches. The drafter sees only the positive branch."""
+    target: Target,
+    drafter: Drafter,
+    state: DecodeState,
+    pending: Pending,
+    counts: Array,
+    path: Array | None,
+    verdict: Verdict,
+) -> tuple[DecodeState, Verdict]:
+    """Appends `counts` pending rows to both caches. The drafter and the taps see only the positive branch."""
     tokens, table = state.sampler.tokens, state.positive_table
-    taps = (pending.taps if path is None else pick(pending.taps, path[..., None]))[: len(tokens)]
-    next_tokens = pick(tokens, table.next_positions(taps.shape[1]) + 1)
+
+    def committed(taps: Array) -> Committed:
+        taps = (taps if path is None else pick(taps, path[..., None]))[: len(tokens)]
+        return Committed(taps, pick(tokens, table.next_positions(taps.shape[1]) + 1), counts[: len(tokens)], table)
+
+    observed = pending.taps
+    if state.taps:
+        observed, tapped = jnp.split(observed, [len(drafter.taps) * pending.hidden.shape[-1]], axis=-1)
+        verdict = TappedVerdict(**vars(verdict), committed=committed(tapped))
     caches = state.caches.replace(
         target=target.commit(state.caches.target, state.table, pending, counts, path),
-        drafter=drafter.observe(state.caches.drafter, Committed(taps, next_tokens, counts[: len(tokens)], table)),
+        drafter=drafter.observe(state.caches.drafter, committed(observed)),
     )
-    return state.replace(table=state.table.advance(counts), caches=caches)
+    return state.replace(table=state.table.advance(counts), caches=caches), verdict

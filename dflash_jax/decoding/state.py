@@ -76,6 +76,8 @@ class DecodeState(struct.PyTreeNode):
     caches: Caches
     negatives: Negatives | None = None
     shortlist: Shortlist | None = None
+    # If there are any, each verdict is a `TappedVerdict` with these layers' outputs.
+    taps: tuple[int, ...] = struct.field(pytree_node=False, default=())
 
     @classmethod
     def create(

@@ -113,11 +113,12 @@ def _read_config(options: Mapping[str, Any], target: Target, causal: list[bool])
     )
 
 
-def default_taps(target_layers: int, draft_layers: int) -> list[int]:
+def default_taps(target_layers: int, draft_layers: int = 5) -> list[int]:
     """One tap for each draft layer, spread evenly from layer 1 to the third from last."""
     if draft_layers == 1:
         return [target_layers // 2]
-    return [round(1 + index * (target_layers - 4) / (draft_layers - 1)) for index in range(draft_layers)]
+    spread = (round(1 + index * (target_layers - 4) / (draft_layers - 1)) for index in range(draft_layers))
+    return sorted({min(max(layer, 0), target_layers - 1) for layer in spread})  # A shallow target has fewer.
 
 
 def _read_mask_embedding(path: Path, drafter: DFlash) -> Array:

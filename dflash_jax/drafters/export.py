@@ -1,11 +1,9 @@
 """Writes DFlash-family drafters for other programs, and for `load_drafter`."""
 
-import io
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -37,12 +35,12 @@ def save_drafter(
         ids = np.asarray(drafter.head_token_ids, np.int64)
         tensors |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(drafter.config.vocab_size), ids)}
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
+    files.write_tensors(folder / "model.safetensors", tensors, {"format": "pt"})
     if drafter.mask_embedding is not None:
         import torch  # type: ignore[import-not-found]
 
-        torch.save(torch.tensor(np.asarray(drafter.mask_embedding, np.float32)), saved := io.BytesIO())
-        files.write_whole(folder / "mask_embedding.pt", saved.getvalue())
+        with files.whole(folder / "mask_embedding.pt") as partial:
+            torch.save(torch.tensor(np.asarray(drafter.mask_embedding, np.float32)), partial)
     files.write_json(folder / "config.json", config)  # Last, because nothing loads without it.
 
 

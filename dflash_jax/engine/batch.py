@@ -28,12 +28,15 @@ class Layout(NamedTuple):
     size: int
     branches: int
     ranges: frozenset[tuple[int, int]] | None  # The only ids that any request may generate.
+    taps: tuple[int, ...] = ()  # The layers that any request captures.
 
     @classmethod
     def of(cls, size: int, requests: Sequence[Request]) -> Self:
         each = {request.params.allowed_ranges for request in requests}
         ranges = None if None in each else frozenset(span for spans in each for span in spans or ())
-        return cls(size, 1 + any(request.negative is not None for request in requests), ranges)
+        recorders = {request.recorder for request in requests}
+        taps = tuple(sorted({layer for recorder in recorders if recorder for layer in recorder.header.layers}))
+        return cls(size, 1 + any(request.negative is not None for request in requests), ranges, taps)
 
     @property
     def sequences(self) -> int:
@@ -41,7 +44,8 @@ class Layout(NamedTuple):
 
     def covers(self, other: Self) -> bool:
         wide_enough = self.ranges is None or (other.ranges is not None and self.ranges >= other.ranges)
-        return wide_enough and self.size >= other.size and self.branches >= other.branches
+        large_enough = self.size >= other.size and self.branches >= other.branches
+        return wide_enough and large_enough and {*self.taps} >= {*other.taps}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,12 +96,15 @@ class Batch:
 
     def has(self, stage: Stage, layout: Layout) -> bool:
         """Whether the stage is compiled for that layout with the present head."""
-        return self.programs.has(stage, Shape.of(self._state)._replace(size=layout.size, branches=layout.branches))
+        return self.programs.has(
+            stage, Shape(layout.size, layout.branches, Shape.of(self._state).head_width, layout.taps)
+        )
 
     def warmup(self, layouts: Iterable[tuple[Layout, list[Stage]]]) -> None:
         def wanted(layout: Layout, stages: list[Stage]) -> list[tuple[Stage, DecodeState]]:
             rows = self.rows(layout.size, layout.branches, {})
-            return [(stage, rows.replace(caches=self.pools, shortlist=self._head(layout))) for stage in stages]
+            state = rows.replace(caches=self.pools, shortlist=self._head(layout), taps=layout.taps)
+            return [(stage, state) for stage in stages]
 
         self.programs.compile(each for layout, stages in layouts for each in wanted(layout, stages))
 
@@ -108,7 +115,7 @@ class Batch:
         self.programs.compile([(stage, reading), *((each, state) for each in (join, *rounds))])
         ending = {row: job for row, job in by_row.items() if job.ends_prefill(chunk)}
         root = np.zeros((size, 1), int)
-        reading, report = self._run(stage, reading, self._masks(ending, root, root)[:, 0])
+        reading, report = self._run(stage, reading, by_row, self._masks(ending, root, root)[:, 0])
         self.flights.append(Flight(stage, report, ending, most_tokens=1))
         if ending:
             slots = np.full(size, len(state.sampler.tokens), np.int32)
@@ -124,13 +131,13 @@ class Batch:
             kept = np.isin(np.arange(len(state.sampler.tokens)), list(by_slot))
             self._seating = jax.device_put((kept, self._table(len(kept), state.branches, by_slot).pages))
         if stage.name == "rounds":
-            (self._rows, report), self._proposed = self._run(stage, state, self._seating), None
+            (self._rows, report), self._proposed = self._run(stage, state, by_slot, self._seating), None
         else:
             last, tree = self._proposed or (None, None)
             if last != stage or tree is None:
                 tree = self.programs.run(Stage("propose", stage.rows), state)
             masks = self._masks(by_slot, *jax.device_get((tree.tokens, tree.parents)))
-            self._rows, report, tree = self._run(stage, state, self._seating, tree, masks)
+            self._rows, report, tree = self._run(stage, state, by_slot, self._seating, tree, masks)
             self._proposed = stage, tree
         self.flights.append(Flight(stage, report, by_slot, most_tokens))
 
@@ -163,15 +170,19 @@ class Batch:
         return self._with_shared(self._rows)
 
     def _with_shared(self, rows: DecodeState) -> DecodeState:
-        return rows.replace(caches=self.pools, shortlist=self._shortlist)
+        return rows.replace(caches=self.pools, shortlist=self._shortlist, taps=self.layout.taps if self.layout else ())
 
     def _head(self, layout: Layout) -> Shortlist | None:
         return Shortlist.of(self.programs.target, [list(layout.ranges or ())])
 
-    def _run(self, stage: Stage, state: DecodeState, *inputs: Any) -> tuple[Any, ...]:
-        state, report, *rest = self.programs.run(stage, state, *inputs)
+    def _run(self, stage: Stage, state: DecodeState, jobs: dict[int, Job], *inputs: Any) -> tuple[Any, ...]:
+        state, report, rows, *rest = self.programs.run(stage, state, *inputs)
         self._caches, self._shortlist = state.caches, state.shortlist
         report.copy_to_host_async()
+        for recorder in {job.request.recorder for job in jobs.values()} if rows else ():
+            if recorder:
+                own = {row: job.request for row, job in jobs.items() if job.request.recorder is recorder}
+                recorder.add(rows, state.taps, own)
         return bare(state), report, *rest
 
     def _table(self, size: int, branches: int, jobs: dict[int, Job]) -> PageTable:

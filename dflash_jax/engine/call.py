@@ -44,6 +44,8 @@ class Call:
                         told[request] = len(output)
                     if ended:
                         done[request] = request.completion()  # Now, while the device is busy.
+                        if request.recorder:
+                            request.recorder.finish(request)
                 bar.update(len(done) - bar.n)
         return [done[request] for request in requests]
 

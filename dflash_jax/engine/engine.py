@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
@@ -15,18 +16,21 @@ from jax.typing import DTypeLike
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
+from dflash_jax.capture import Capture, Header
 from dflash_jax.decoding.state import check_negative
 from dflash_jax.drafters import Drafter, NGram, load_drafter
+from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
 from dflash_jax.engine.grammar import Grammars
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import TreeOption
+from dflash_jax.engine.recorder import Recorder
 from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Text, Tokenizer
 from dflash_jax.engine.transcript import Transcript
-from dflash_jax.models import Target, load_target, pack_target, quantize_target
+from dflash_jax.models import Target, fingerprint, load_target, pack_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
@@ -44,6 +48,7 @@ class Engine:
     Args:
         target: The model, such as one from `load_target`.
         drafter: None decodes plainly.
+        name: The target's hub id or folder, which captures and trained drafters record.
         tokenizer: A transformers tokenizer, or another engine's. Without one,
             prompts are ids and completions have no text.
         generation_config: The model's `generation_config.json`: its stop tokens and default settings.
@@ -70,6 +75,7 @@ class Engine:
         target: Target,
         drafter: Drafter | None = None,
         *,
+        name: str = "an unnamed model",
         tokenizer: Any = None,
         generation_config: Mapping[str, Any] | None = None,
         tree: TreeOption = "auto",
@@ -94,6 +100,9 @@ class Engine:
             raise ValueError(f"accept_rule must be a function, not {accept_rule!r}")
         _check_options(tree=tree, quantize=quantize, pack=pack)
         drafter.check(target)
+        self.name = name
+        if quantize:  # It stays the same model.
+            self.fingerprint = fingerprint(target)
         target = quantize_target(target) if quantize else pack_target(target) if pack else target
         for tap in drafter.taps:
             checks.integer("a layer that the drafter taps", tap, -1, target.layer_count - 1)
@@ -165,6 +174,7 @@ class Engine:
         elif isinstance(drafter, str | os.PathLike):
             drafter = load_drafter(drafter, target, implementation=implementation)
         files: dict[str, Any] = {
+            "name": checkpoint.name,
             "tokenizer": None if "tokenizer" in options else Tokenizer.load(checkpoint.folder),
             "generation_config": checkpoint.generation_config(),
         }
@@ -176,6 +186,7 @@ class Engine:
         params: Params = None,
         *,
         negative_prompts: Negatives = None,
+        capture: Source | Capture | None = None,
         on_token: OnToken = None,
         cancelled: Cancelled = None,
         progress: bool | None = None,
@@ -186,12 +197,13 @@ class Engine:
             prompts: Each is checked before any runs.
             params: One for all, or one each. None takes the model's own.
             negative_prompts: For guidance: one for each prompt, or None where `guidance_scale` is 1.
+            capture: A folder or a `Capture`, to keep each request's tokens and the target's states for training.
             on_token: Called with the prompt's index and the token id, for each output token in order.
             cancelled: Asked before each step. Once it is true, unfinished requests end with what they have.
             progress: Whether to show a bar. By default a terminal or notebook gets one, once several prompts take long.
         """
         call = Call(on_token, cancelled, progress)
-        return self._complete(call, self._requests(prompts, params, negative_prompts, self._prepare))
+        return self._complete(call, self._requests(prompts, params, negative_prompts, self._prepare), capture)
 
     def chat(
         self,
@@ -199,6 +211,7 @@ class Engine:
         params: Params = None,
         *,
         negative_prompts: Negatives = None,
+        capture: Source | Capture | None = None,
         on_token: OnToken = None,
         cancelled: Cancelled = None,
         progress: bool | None = None,
@@ -206,7 +219,7 @@ class Engine:
     ) -> list[Completion]:
         """`generate` for lists of messages. `options`, such as `enable_thinking=False`, go to the chat template."""
         call, render = Call(on_token, cancelled, progress), functools.partial(self._render, **options)
-        return self._complete(call, self._requests(conversations, params, negative_prompts, render))
+        return self._complete(call, self._requests(conversations, params, negative_prompts, render), capture)
 
     def stream(
         self,
@@ -260,11 +273,17 @@ class Engine:
         """The ids of a raw prompt, or of a conversation with its template `options`."""
         return self._encode([self._prepare(prompt, **options)])[0]
 
-    def warmup(self, batch: int = 1, prompt_length: int | None = None, params: SamplingParams | None = None) -> None:
+    def warmup(
+        self,
+        batch: int = 1,
+        prompt_length: int | None = None,
+        params: SamplingParams | None = None,
+        capture: Source | Capture | None = None,
+    ) -> None:
         """Compiles what up to `batch` prompts need to run together, at up to `prompt_length` tokens (default: any).
 
         `params` matter only if they have guidance, a grammar or narrow allowed ranges, which take other programs, and
-        for whether such a request can need offload.
+        for whether such a request can need offload. A `capture` takes other programs too.
         """
         longest = (
             self.limits.max_context if prompt_length is None else checks.integer("prompt_length", prompt_length, 1)
@@ -272,6 +291,7 @@ class Engine:
         budget = self.generation_config.get("max_new_tokens") or SamplingParams.max_new_tokens
         [params] = one_each(params or SamplingParams(max_new_tokens=budget), 1)
         like = self._request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
+        like.recorder = self._recorder(capture)
         self._runner.warmup(like, checks.integer("batch", batch, 1), longest, params.max_new_tokens)
 
     def close(self) -> None:
@@ -292,6 +312,11 @@ class Engine:
     @property
     def drafter(self) -> Drafter:
         return self._require_models()[1]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the target as it was loaded."""
+        return fingerprint(self.target)
 
     def _require_models(self) -> tuple[Target, Drafter]:
         if self._models is None:
@@ -370,14 +395,40 @@ class Engine:
             started,
         )
 
-    def _complete(self, call: Call, requests: list[Request]) -> list[Completion]:
+    def _recorder(self, capture: Source | Capture | None) -> Recorder | None:
+        if capture is None:
+            return None
+        capture, layers = capture if isinstance(capture, Capture) else Capture(capture), self.target.layer_count
+        taps = (self.drafter.taps or default_taps(layers)) if capture.taps is None else capture.taps
+        taps = checks.taps("the capture's taps", taps, layers)
+        return Recorder(capture, Header.of(self.target, self.name, self.fingerprint, taps, capture.final_state))
+
+    def _complete(self, call: Call, requests: list[Request], capture: Source | Capture | None) -> list[Completion]:
+        recorder = self._recorder(capture)
+        for request in requests:
+            request.recorder = recorder
         try:
-            return call.run(self._runner, requests)
+            return _captured(call.run(self._runner, requests), requests, recorder)
         except BaseException as error:
             self._runner.cancel(requests)
             self.interrupted = [request.completion() for request in requests]
             error.add_note("engine.interrupted holds what each prompt of this call had produced.")
+            self.interrupted = _captured(self.interrupted, requests, recorder)
             raise
+
+
+def _captured(completions: list[Completion], requests: list[Request], recorder: Recorder | None) -> list[Completion]:
+    """Once their records are on the disk, with the reason for each that is not."""
+    if not (failures := recorder and recorder.close(requests)):
+        return completions
+    cause = next(iter(failures.values()))
+    logging.getLogger("dflash_jax").warning(
+        "%d of %d requests were not captured: %s", len(failures), len(requests), cause
+    )
+    return [
+        dataclasses.replace(out, capture_error=failures.get(request))
+        for out, request in zip(completions, requests, strict=True)
+    ]
 
 
 def _check_options(tree: Any = None, quantize: Any = None, pack: Any = False, **others: Any) -> None:

@@ -13,8 +13,9 @@ from jax import Array, lax
 from jaxtyping import Int32
 
 from dflash_jax import decoding
-from dflash_jax.decoding import DecodeState
+from dflash_jax.decoding import DecodeState, TappedVerdict
 from dflash_jax.drafters import Drafter
+from dflash_jax.engine.recorder import Rows
 from dflash_jax.models import Target
 from dflash_jax.sampling import AcceptRule, Verdict
 from dflash_jax.tree import Tree
@@ -34,14 +35,18 @@ class Shape(NamedTuple):
     size: int
     branches: int
     head_width: int | None
+    taps: tuple[int, ...]
 
     @classmethod
     def of(cls, state: DecodeState) -> Self:
-        return cls(len(state.sampler.tokens), state.branches, len(state.shortlist.ids) if state.shortlist else None)
+        head_width = len(state.shortlist.ids) if state.shortlist else None
+        return cls(len(state.sampler.tokens), state.branches, head_width, state.taps)
 
 
 # The arguments of `DecodeState.keep`.
 type Seating = tuple[Array, Array]
+# The state, the report, and any rows to capture.
+type Result = tuple[DecodeState, Array, Rows | None]
 
 
 class Programs:
@@ -79,16 +84,16 @@ class Programs:
     def _lower(self, state: DecodeState, stage: Stage) -> jax.stages.Lowered:
         propose = functools.partial(decoding.propose, nodes=stage.rows)
 
-        def prefill(target: Target, drafter: Drafter, state: DecodeState, mask: Array) -> tuple[DecodeState, Array]:
+        def prefill(target: Target, drafter: Drafter, state: DecodeState, mask: Array) -> Result:
             return _reported(*decoding.prefill(target, drafter, state, stage.rows or 0, mask))
 
         def verify(
             target: Target, drafter: Drafter, state: DecodeState, seating: Seating, tree: Tree, mask: Array
-        ) -> tuple[DecodeState, Array, Tree]:
+        ) -> tuple[DecodeState, Array, Rows | None, Tree]:
             state, verdict = decoding.verify(target, drafter, state.keep(*seating), tree, self._accept_rule, mask)
             return *_reported(state, verdict), propose(target, drafter, state)
 
-        def rounds(target: Target, drafter: Drafter, state: DecodeState, seating: Seating) -> tuple[DecodeState, Array]:
+        def rounds(target: Target, drafter: Drafter, state: DecodeState, seating: Seating) -> Result:
             state = state.keep(*seating)
             return _reported(*decoding.steps(target, drafter, state, stage.rounds, stage.rows, self._accept_rule))
 
@@ -116,13 +121,14 @@ class Programs:
 
 def bare(state: DecodeState) -> DecodeState:
     """Just the rows, without what states share."""
-    return state.replace(caches=None, shortlist=None)
+    return state.replace(caches=None, shortlist=None, taps=())
 
 
-def _reported(state: DecodeState, verdict: Verdict) -> tuple[DecodeState, Array]:
+def _reported(state: DecodeState, verdict: Verdict) -> Result:
     """One array, because each transfer costs the host more than its bytes do."""
     logprobs = lax.bitcast_convert_type(verdict.logprobs, jnp.int32)
-    return state, jnp.concatenate([verdict.counts[..., None], verdict.status[..., None], verdict.tokens, logprobs], -1)
+    report = jnp.concatenate([verdict.counts[..., None], verdict.status[..., None], verdict.tokens, logprobs], -1)
+    return state, report, Rows.of(verdict.committed, len(state.taps)) if isinstance(verdict, TappedVerdict) else None
 
 
 class Report:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from dflash_jax.engine.grammar import Grammar
+from dflash_jax.engine.recorder import Recorder
 from dflash_jax.engine.transcript import Transcript
 from dflash_jax.sampling import SamplingParams, Status
 
@@ -32,6 +33,7 @@ class Completion:
         compile_seconds: Time spent waiting for programs to compile or load.
         first_token_seconds: From the call to the first token, compilation aside.
         decode_seconds: From the first token to the last, compilation aside.
+        capture_error: Why it was not captured, if it should have been.
     """
 
     token_ids: list[int]
@@ -45,6 +47,7 @@ class Completion:
     compile_seconds: float
     first_token_seconds: float
     decode_seconds: float
+    capture_error: str | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -57,6 +60,7 @@ class Request:
     grammar: Grammar | None = None
     transcript: Transcript | None = None
     started: float = 0.0
+    recorder: Recorder | None = None
     # It enters itself here whenever it changes, so that a caller with many requests need not look at all.
     news: dict["Request", None] = dataclasses.field(default_factory=dict)
     output: list[int] = dataclasses.field(default_factory=list)

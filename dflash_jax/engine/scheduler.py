@@ -46,7 +46,8 @@ class Scheduler:
         self._steps_since_prefill = 0
 
     def submit(self, request: Request) -> None:
-        job = Job(request, self.pages, shares=self._limits.prefix_cache)
+        # A page from the prefix cache comes without its states.
+        job = Job(request, self.pages, shares=self._limits.prefix_cache and not request.recorder)
         if self._overflow and job.outgrows_pool(len(request.output) + 1):
             self._overflow.submit(request)
         else:

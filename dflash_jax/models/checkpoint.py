@@ -21,7 +21,7 @@ class Checkpoint:
     """A folder or hub id. Weights are downloaded only when opened, so a config that cannot work fails early."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self.folder = source, Path(source).expanduser()
+        self.name, self.folder = os.fspath(source), Path(source).expanduser()
         if self.folder.is_file():
             raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
         self._on_hub = not self.folder.is_dir()
@@ -47,10 +47,10 @@ class Checkpoint:
         from huggingface_hub import snapshot_download  # Slow to import, and folders don't need it.
 
         try:
-            self.folder = Path(snapshot_download(str(self._source), allow_patterns=patterns, ignore_patterns="*/*"))
+            self.folder = Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns="*/*"))
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
-            message = f"{self._source} is not a folder, and the hub did not provide it: {reason}"
+            message = f"{self.name} is not a folder, and the hub did not provide it: {reason}"
             raise FileNotFoundError(message) from error
 
 
