@@ -10,9 +10,17 @@ import time
 
 from benchmarks import workloads as w
 
-GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_context", "diagnosis"]
-GPU_SUITES += ["real", "fidelity", "throughput", "needles"]
+GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_context", "diagnosis", "capture"]
+GPU_SUITES += ["training", "real", "fidelity", "throughput", "needles"]
 REAL_SUITES = {"real", "fidelity", "throughput", "needles", "cpu"}
+# Suites with no peer, and the arguments of each of their processes.
+CASES = {
+    "auto_tree": [{}],
+    "capture": [{}],
+    "long_context": [{"chunk": chunk} for chunk in (*w.RESIDENT_CHUNKS, None)],
+    "diagnosis": [{"planted": False}, {"planted": True}],
+    "training": [{"index": index} for index in range(len(w.TRAINING))],
+}
 
 
 def run_worker(python, module, env=None, **arguments):
@@ -38,13 +46,9 @@ def run_suite(suite, args):
                 run_worker(sys.executable, "real_logits", path=path, **files)
             ours = run_worker(sys.executable, suite, real_logits=path)
             return ours, run_worker(args.peer_python, "peers.sampling", real_logits=path)
-    if suite == "auto_tree":
-        return run_worker(sys.executable, suite), {}
-    if suite == "long_context":
-        runs = [run_worker(sys.executable, suite, chunk=chunk) for chunk in (*w.RESIDENT_CHUNKS, None)]
+    if suite in CASES:
+        runs = [run_worker(sys.executable, suite, **case) for case in CASES[suite]]
         return {label: value for run in runs for label, value in run.items()}, {}
-    if suite == "diagnosis":
-        return run_worker(sys.executable, suite, planted=False) | run_worker(sys.executable, suite, planted=True), {}
     if suite == "throughput":
         return run_worker(sys.executable, suite, drafter=args.drafter, **files), {}
     if suite == "needles":

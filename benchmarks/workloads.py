@@ -83,6 +83,26 @@ ROUNDS = [
     Round(nodes=64),
     *PEER_ROUNDS,
 ]
+
+
+class Training(NamedTuple):
+    model: str = "SmolLM2"
+    texts: int = 32  # In a step.
+    length: int = 272
+    anchors: int = 32  # For each text.
+    captured: bool = False
+    optimizer: str = "muon"
+    family: str = "dflash"
+
+    @property
+    def label(self):
+        return f"step, {self.model}, {self.family}, {self.texts} x {self.length}, {self.optimizer}"
+
+
+TRAINING = [
+    *(Training(family=family) for family in ("dflash", "dflash2", "dspark")),
+    *(Training("4B", 1, 3072, 512, True, optimizer) for optimizer in ("adamw", "muon")),
+]
 CPU_PROMPTS, CPU_TOKENS = 16, 128
 
 VOCAB = QWEN3_4B["vocab_size"]

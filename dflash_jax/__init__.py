@@ -4,6 +4,7 @@ from dflash_jax.capture import Capture
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine import Completion, Engine
 from dflash_jax.sampling import CoinRule, SamplingParams
+from dflash_jax.training import train
 from dflash_jax.tree import Tree
 
-__all__ = ["Capture", "CoinRule", "Completion", "Drafter", "Engine", "SamplingParams", "Tree"]
+__all__ = ["Capture", "CoinRule", "Completion", "Drafter", "Engine", "SamplingParams", "Tree", "train"]

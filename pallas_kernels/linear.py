@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Float
@@ -69,7 +69,7 @@ def linear_parts(
 
 
 def _finish(parts: list[Array], residual: Array | None, dtype: DTypeLike) -> Array:
-    result = parts[0] if len(parts) == 1 else parts[0] / (1 + jnp.exp(-parts[0])) * parts[1]
+    result = parts[0] if len(parts) == 1 else parts[0] * lax.logistic(parts[0]) * parts[1]
     return (result if residual is None else result + residual.astype(jnp.float32)).astype(dtype)
 
 

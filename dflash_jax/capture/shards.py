@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from dflash_jax import files
+from dflash_jax import checks, files
 from dflash_jax.capture.records import Header, Record
 
 FORMAT, VERSION, SUFFIX = "dflash-jax-capture", "1", ".safetensors"
@@ -58,31 +58,33 @@ class Shard(Sequence[Record]):
         return self._count
 
     def __iter__(self) -> Iterator[Record]:
-        return map(self.__getitem__, range(len(self)))
+        return self._read(range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        index = range(len(self))[index]
-        with self._open(f"record {index}: ") as file:
-            lengths = file.get_tensor("lengths")
-            rows = slice(start := int(lengths[:index].sum()), start + int(lengths[index]))
-            prompt_length, last_token, checksum = (
-                file.get_tensor(name)[index] for name in ("prompt_lengths", "last_tokens", "checksums")
-            )
-            tokens, positions = (file.get_slice(name)[rows] for name in ("tokens", "positions"))
-            if self.header.layers:
-                bits, scales = (file.get_slice(name)[rows] for name in ("states", "scales"))
-            else:  # safetensors cannot slice an empty tensor.
-                bits, scales = (file.get_tensor(name)[rows] for name in ("states", "scales"))
-            record = Record(np.append(tokens, last_token), int(prompt_length), bits, scales)
-            if record.checksum() != checksum or not np.array_equal(positions, record.positions):
-                raise ValueError("it fails its checksum")
-            record.check(self.header)
+        [record] = self._read([range(len(self))[index]])
         return record
 
+    def _read(self, indices: Sequence[int]) -> Iterator[Record]:
+        with self._open() as file:
+            names = "lengths", "prompt_lengths", "last_tokens", "checksums"
+            lengths, prompt_lengths, last_tokens, checksums = map(file.get_tensor, names)
+            ends, by_row = lengths.cumsum(), [file.get_slice(name) for name in ("tokens", "positions")]
+            # safetensors cannot slice an empty tensor.
+            by_row += map(file.get_slice if self.header.layers else file.get_tensor, ("states", "scales"))
+            for index in indices:
+                rows = slice(int(ends[index] - lengths[index]), int(ends[index]))
+                tokens, positions, bits, scales = (each[rows] for each in by_row)
+                record = Record(np.append(tokens, last_tokens[index]), int(prompt_lengths[index]), bits, scales)
+                with checks.about(f"record {index}: "):
+                    if record.checksum() != checksums[index] or not np.array_equal(positions, record.positions):
+                        raise ValueError("it fails its checksum")
+                    record.check(self.header)
+                yield record
+
     @contextlib.contextmanager
-    def _open(self, place: str = "") -> Iterator[Any]:
+    def _open(self) -> Iterator[Any]:
         try:
             with safetensors.safe_open(self.path, framework="numpy") as file:
                 yield file
         except (safetensors.SafetensorError, ValueError, LookupError, OverflowError) as error:
-            raise ValueError(f"{self.path} is damaged: {place}{error}") from None
+            raise ValueError(f"{self.path} is damaged: {error}") from None

@@ -12,6 +12,14 @@ import tyro
 from dflash_jax.cli.bench import Bench
 from dflash_jax.cli.capture import CaptureFolder
 from dflash_jax.cli.generate import Generate
+from dflash_jax.cli.train import Train
+
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "generate": Generate,
+    "train": Train,
+    "bench": Bench,
+    "capture": CaptureFolder,
+}
 
 
 def enable_compilation_cache() -> None:
@@ -23,9 +31,8 @@ def enable_compilation_cache() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    commands: dict[str, Callable[..., Any]] = {"generate": Generate, "bench": Bench, "capture": CaptureFolder}
     command = tyro.extras.subcommand_cli_from_dict(
-        commands, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
+        _COMMANDS, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
     )
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
     enable_compilation_cache()
@@ -34,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush it at exit.
         return 1
-    except (ValueError, OSError, RuntimeError) as error:
+    except (ValueError, OSError, RuntimeError, FloatingPointError) as error:
         print(f"dflash-jax: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -344,9 +344,7 @@ class Engine:
         return self._require_tokenizer().checked(prompt, self.limits.max_context) if isinstance(prompt, str) else prompt
 
     def _encode(self, prepared: list[Any]) -> list[Any]:
-        texts = [each for each in prepared if isinstance(each, Text)]
-        encoded = iter(self._require_tokenizer().encode(texts) if texts else ())
-        return [next(encoded) if isinstance(each, Text) else each for each in prepared]
+        return self.tokenizer.encode(prepared) if self.tokenizer else prepared
 
     def _requests(
         self, prompts: Sequence[Any], params: Params, negatives: Negatives, prepare: Callable[[Any], Any]

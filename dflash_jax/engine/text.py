@@ -43,14 +43,14 @@ class Tokenizer:
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise ValueError(f"the tokenizer in {folder} could not be read: {error}") from error
 
-    def encode(self, texts: Sequence[Text]) -> list[list[int]]:
-        """Together, because the tokenizer then uses every core."""
-        encoded = {}
+    def encode(self, prompts: Sequence[Any]) -> list[Any]:
+        """Replaces each `Text` by its ids. Together, because the tokenizer then uses every core."""
+        texts, encoded = [each for each in prompts if isinstance(each, Text)], {}
         for templated in {text.templated for text in texts}:
             alike = [text.characters for text in texts if text.templated == templated]
             options = {"add_special_tokens": not templated, "return_attention_mask": False, "verbose": False}
             encoded[templated] = iter(self.wrapped(alike, **options)["input_ids"])
-        return [next(encoded[text.templated]) for text in texts]
+        return [next(encoded[each.templated]) if isinstance(each, Text) else each for each in prompts]
 
     def checked(self, text: str, max_context: int, *, templated: bool = False) -> Text:
         if not text:

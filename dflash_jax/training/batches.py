@@ -1,0 +1,113 @@
+"""Packs texts end to end into batches of one shape, in an order that a seed and a count fix."""
+
+import collections
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+import jax
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float32, Int32, UInt8
+
+from dflash_jax.capture import Record
+
+_READERS = 4
+# Where a prompt's length was not saved, texts that start with this many tokens in common count as one prompt.
+_UNKNOWN_PROMPT = 256
+
+
+class Batch(struct.PyTreeNode):
+    tokens: Int32[Array, " rows"]
+    next_tokens: Int32[Array, " rows"]
+    positions: Int32[Array, " rows"]  # Each text starts at 0.
+    anchors: Int32[Array, " blocks"]  # Rows, in order.
+    remaining: Int32[Array, " blocks"]  # The tokens of its text that follow each anchor. 0 marks padding.
+    # The records' states. With no layers, the target computes them.
+    bits: UInt8[Array, "rows layers hidden"]
+    scales: Float32[Array, "rows layers"]
+
+
+def first_anchor(record: Record) -> int:
+    """The first token of output that has some context."""
+    return max(record.prompt_length, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Texts:
+    """Some of `records`, each cut to a batch's `rows`."""
+
+    records: Sequence[Record]
+    rows: int
+    indices: Int32[np.ndarray, " texts"]
+    lengths: Int32[np.ndarray, " texts"]
+    prompts: Int32[np.ndarray, " texts"]  # A hash of each.
+
+    @classmethod
+    def of(cls, records: Sequence[Record], rows: int) -> Self:
+        """Those that have an anchor. It reads them all once."""
+
+        def describe(record: Record) -> tuple[int, int, int]:
+            prompt = record.tokens[: record.prompt_length or _UNKNOWN_PROMPT].astype(np.int32)
+            return first_anchor(record), min(len(record.bits), rows), zlib.crc32(prompt.data) >> 1
+
+        firsts, lengths, prompts = np.array([*map(describe, records)], np.int32).T
+        if not (usable := firsts < lengths).any():
+            raise ValueError(f"none of the {len(records)} texts has two tokens of output in its first tokens={rows}")
+        return cls(records, rows, np.arange(len(records), dtype=np.int32), lengths, prompts).only(usable)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def only(self, kept: np.ndarray) -> Self:
+        return type(self)(self.records, self.rows, self.indices[kept], self.lengths[kept], self.prompts[kept])
+
+    def shuffled(self, anchors: int, seed: int = 0, read: int = 0) -> Generator[tuple[Batch, int]]:
+        """Endless batches with random anchors, each with the count of texts `read`, from which the order resumes."""
+        epoch, skipped = divmod(read, len(self))
+        orders = (np.random.default_rng([seed, 0, each]).permutation(len(self)) for each in itertools.count(epoch))
+        order = itertools.islice(itertools.chain.from_iterable(orders), skipped, None)
+        ready: collections.deque[tuple[Future[Batch], int]] = collections.deque()
+        with ThreadPoolExecutor(_READERS, "batches") as readers:
+            for group in self._groups(order, anchors):
+                read += len(group)
+                ready.append((readers.submit(self._pack, group, anchors, np.random.default_rng([seed, 1, read])), read))
+                if len(ready) > _READERS:
+                    batch, count = ready.popleft()
+                    yield batch.result(), count
+
+    def in_order(self, anchors: int) -> Iterator[Batch]:
+        """Each text once, with its first anchor alone."""
+        return (self._pack(group, anchors, None) for group in self._groups(range(len(self)), anchors))
+
+    def _groups(self, order: Iterable[int], most: int) -> Iterator[list[int]]:
+        group: list[int] = []
+        room = self.rows
+        for text in order:
+            if self.lengths[text] > room or len(group) == most:
+                yield group
+                group, room = [], self.rows
+            group.append(text)
+            room -= self.lengths[text]
+        yield group
+
+    def _pack(self, group: list[int], count: int, random: np.random.Generator | None) -> Batch:
+        records, lengths = [self.records[index] for index in self.indices[group]], self.lengths[group]
+        tokens, next_tokens, positions, remaining = np.zeros((4, self.rows), np.int32)
+        bits = np.zeros((self.rows, *records[0].bits.shape[1:]), np.uint8)
+        scales, eligible = np.zeros(bits.shape[:2], np.float32), np.zeros(self.rows, bool)
+        for record, length, end in zip(records, lengths.tolist(), lengths.cumsum().tolist(), strict=True):
+            at, first = slice(end - length, end), end - length + first_anchor(record)
+            tokens[at], next_tokens[at] = record.tokens[:length], record.tokens[1 : length + 1]
+            positions[at], remaining[at] = np.arange(length), np.arange(length, 0, -1)
+            bits[at], scales[at] = record.bits[:length], record.scales[:length]
+            eligible[first : end if random else first + 1] = True
+        anchors = np.flatnonzero(eligible).astype(np.int32)
+        anchors = np.sort(random.permutation(anchors)[:count]) if random else anchors
+        padding = 0, count - len(anchors)
+        blocks = np.pad(anchors, padding, "edge"), np.pad(remaining[anchors], padding)
+        return Batch(*jax.device_put((tokens, next_tokens, positions, *blocks, bits, scales)))

@@ -1,0 +1,56 @@
+"""A batch together with what the target made of it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int32
+
+from dflash_jax.capture import dequantize
+from dflash_jax.models import Llama
+from dflash_jax.training.batches import Batch
+from pallas_kernels import backend, rms_norm
+
+
+class Lesson(struct.PyTreeNode):
+    batch: Batch
+    taps: Float[Array, "rows taps_times_hidden"]
+    labels: Int32[Array, " rows"]  # The token to learn after each row.
+    final: Float[Array, "rows hidden"] | None = None  # What the target's head reads.
+
+
+@jax.jit(static_argnames=("taps", "final_state", "greedy_labels"))
+def prepare(
+    target: Llama, batch: Batch, taps: tuple[int, ...], *, final_state: bool = False, greedy_labels: bool = False
+) -> Lesson:
+    """From the batch's captured states, which must be those of `taps` and then any final one, or by a forward pass."""
+    (rows, stored, hidden), last = batch.bits.shape, target.layer_count - 1
+    layers = (*taps, last) if (final_state or greedy_labels) and last not in taps else taps
+    if 0 < stored < len(layers):
+        raise ValueError(f"the batch holds {stored} layers' states, and this needs those of {list(layers)}")
+    if stored:
+        states = dequantize(batch.bits, batch.scales).astype(target.embedding.dtype).reshape(rows, -1)
+    else:
+        states = target.read(batch.tokens, batch.positions, layers)
+    lesson = Lesson(batch.replace(bits=None, scales=None), states[:, : len(taps) * hidden], batch.next_tokens)
+    if not (final_state or greedy_labels):
+        return lesson
+    final = rms_norm(states[:, -hidden:], target.decoder.final_gain, target.decoder.config.eps)
+    if greedy_labels:
+
+        def best(row: Array) -> Array:
+            return project(row, target.head, jnp.float32).argmax()
+
+        lesson = lesson.replace(labels=lax.map(best, final, batch_size=logit_rows(len(target.embedding))))
+    return lesson.replace(final=final)
+
+
+def project(states: Float[Array, "*rows hidden"], table: Any, dtype: Any = None) -> Float[Array, "*rows vocab"]:
+    return jnp.inner(states, table, precision=backend.precision(states.dtype), preferred_element_type=dtype)
+
+
+def logit_rows(vocab_size: int) -> int:
+    """The most rows whose logits are held at once."""
+    return max((2**28 if backend.on_gpu() else 2**24) // vocab_size, 1)

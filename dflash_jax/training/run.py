@@ -1,0 +1,178 @@
+"""From a model to a drafter in one call."""
+
+import dataclasses
+import hashlib
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from dflash_jax import checks, files
+from dflash_jax.capture import Captures, Header, Record
+from dflash_jax.capture.shards import shard_paths
+from dflash_jax.drafters import DFlash, NGram, load_drafter, save_drafter
+from dflash_jax.drafters.export import FILES, drafter_config
+from dflash_jax.engine import Engine
+from dflash_jax.models import Llama
+from dflash_jax.models.checkpoint import Source, read_json
+from dflash_jax.training import data
+from dflash_jax.training.answers import Answerer
+from dflash_jax.training.data import Prompts
+from dflash_jax.training.folder import REPORT, RunFolder
+from dflash_jax.training.loop import Loop
+from dflash_jax.training.recipe import Recipe
+from dflash_jax.training.start import starting_drafter
+
+_ANSWERING_SHARE = 1 / 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a run came to.
+
+    Attributes:
+        tau: Tokens a round of the drafter's own chain, replayed on the held-out texts.
+        old_tau: The same for the drafter that was fine-tuned.
+        texts: How many there were to train on.
+        held_out: How many were set aside.
+        passes: Over those texts.
+        steps: Of the optimiser.
+        training_seconds: From the first step to the last.
+        seconds: In all, but for starting again after a stop.
+    """
+
+    tau: float
+    old_tau: float | None
+    texts: int
+    held_out: int
+    passes: float
+    steps: int
+    training_seconds: float
+    seconds: float
+
+    def __str__(self) -> str:
+        change = "" if self.old_tau is None else f", against {self.old_tau:.2f} before"
+        return (
+            f"{self.tau:.2f} tokens a round on {self.held_out:,} held-out texts{change}\n"
+            f"{self.steps:,} steps, {self.passes:.1f} passes over {self.texts:,} texts, {self.seconds:.0f} s in all"
+        )
+
+
+def train(
+    model: Source | Engine,
+    out: Source,
+    *,
+    prompts: Prompts = None,
+    captures: Source | None = None,
+    eval_prompts: Prompts = None,
+    init: Source | DFlash | None = None,
+    raw: bool = False,
+    template_options: Mapping[str, Any] | None = None,
+    dtype: DTypeLike | None = None,
+    progress: bool | None = None,
+    **recipe: Any,
+) -> Report:
+    """Trains a drafter into the folder `out`. The same call again resumes it, or reports a run that has finished.
+
+    With neither `prompts` nor `captures`, the model writes its own prompts.
+
+    Args:
+        model: A hub id or folder, or an engine, whose target and tokenizer are used.
+        out: A new or empty folder, which `drafter=` takes once the run has finished.
+        prompts: For the target to answer: a prompts file, or a list of user messages, conversations or id lists.
+        captures: A folder of captures to train on instead.
+        eval_prompts: Prompts to measure on. By default, some of the training data is set aside.
+        init: A drafter to fine-tune.
+        raw: Whether texts are continued as they are, without the chat template.
+        template_options: For the chat template, such as `{"enable_thinking": False}`.
+        dtype: "bfloat16" (the default on a GPU) or "float32". The optimiser's copy of the weights is always float32.
+        progress: Whether to show bars. By default a terminal or notebook gets them.
+        **recipe: Any field of `Recipe`, such as `minutes` or `steps`.
+    """
+    started, plan = time.monotonic(), Recipe(**recipe)
+    asked, evaluated = data.by_place("prompts", prompts), data.by_place("eval_prompts", eval_prompts)
+    if captures is not None and (asked or plan.openers or plan.answers):
+        raise ValueError("captures are the training data, so prompts, openers and answers cannot go with them")
+    if checks.flag("raw", raw) and template_options:
+        raise ValueError("template_options has no effect with raw")
+    if isinstance(model, Engine) and dtype is not None:
+        raise ValueError("dtype has no effect on an engine, whose target is already loaded")
+
+    with RunFolder(out) as folder:
+        stored = None if captures is None else Captures(captures, folder.shards)
+        owner = model if isinstance(model, Engine) else Engine.from_pretrained(model, drafter=None, dtype=dtype)
+        target = _trainable(owner)
+        old = init if isinstance(init, DFlash | None) else load_drafter(init, target)
+        taps = plan.taps or (stored.header.taps if stored and not old else None) or None
+        drafter = starting_drafter(target, dataclasses.replace(plan, taps=taps), old, owner.tokenizer)
+        drafter_config(drafter, plan.layout, owner.name)  # A layout that cannot hold it should not wait for training.
+        header, sizes = Header.of(target, owner.name, owner.fingerprint, ()), plan.sizes(target)
+        if stored:
+            _check_captures(str(captures), stored.header, header, drafter)
+        has_final_state = not (stored and stored.header.layers) or target.layer_count - 1 in stored.header.layers
+        objective = plan.objective(drafter, has_final_state=has_final_state)
+
+        with _answering_engine(owner, sizes.tokens) as engine:
+            answerer = Answerer(engine, plan, raw, template_options or {})
+            ids, eval_ids = answerer.encode(asked), answerer.encode(evaluated)
+            questions = data.Questions.plan(answerer, None if stored else ids, eval_ids, sizes)
+            of_data: dict[str, Any] = {"model": owner.fingerprint, "captures": bool(stored), "raw": raw}
+            of_data |= {"prompts": data.digest(ids), "eval_prompts": data.digest(eval_ids)}
+            of_data |= {"template_options": template_options or None, "held_out": sizes.held_out}
+            of_data |= {name: getattr(plan, name) for name in ("seed", "temperature", "max_new_tokens", "openers")}
+            others = {"dtype": target.embedding.dtype.name, "init": old and _digest(old), "checkpoint_seconds": None}
+            folder.claim(of_data, dataclasses.asdict(plan) | sizes._asdict() | others)
+            if (folder.path / REPORT).exists():
+                return Report(**read_json(folder.path / REPORT))
+            records: Sequence[Record] = []
+            if folder.shards is None:
+                limit = math.inf if plan.answers else (plan.seconds or math.inf) * _ANSWERING_SHARE
+                records = questions.ask(folder.path, header, started + limit, progress)
+
+        if not records:
+            source = stored or Captures(folder.path / data.ANSWERS, folder.shards)
+            records = source if source.header.layers else list(source)
+        texts, held_out = data.split(records, data.stored_answers(folder.path / data.HELD_OUT), sizes)
+        paths = [shard.path for shard in stored.shards] if stored else shard_paths(folder.path / data.ANSWERS)
+        folder.shards = folder.shards or [path.name for path in paths]
+
+        loop = Loop(target, drafter.taps, plan, objective, sizes.anchors, texts, held_out, fine_tuning=bool(old))
+        drafter, position = loop.run(drafter, folder.path, started, progress)
+        closing, tau = time.monotonic(), loop.tau(drafter)
+        for name in FILES:  # Of this run, if it was stopped while writing them.
+            (folder.path / name).unlink(missing_ok=True)
+        save_drafter(drafter, folder.path, layout=plan.layout, target_name=owner.name)
+        counts = len(texts), len(held_out), position.read / len(texts), position.step
+        seconds = position.seconds_before + position.seconds + time.monotonic() - closing
+        report = Report(tau, position.old_tau, *counts, position.seconds, seconds)
+        files.write_json(folder.path / REPORT, dataclasses.asdict(report))
+        return report
+
+
+def _trainable(engine: Engine) -> Llama:
+    if not isinstance(target := engine.target, Llama):
+        raise ValueError(f"train needs a Llama, Qwen2 or Qwen3 target, not {type(target).__name__}")
+    if not isinstance(target.head, jax.Array):
+        raise ValueError("train needs a target that is neither quantized nor packed")
+    return target
+
+
+def _answering_engine(owner: Engine, tokens: int) -> Engine:
+    """One of its own, so that closing it gives the KV pool's memory to training."""
+    files: dict[str, Any] = {"tokenizer": owner.tokenizer, "generation_config": owner.generation_config}
+    return Engine(owner.target, NGram(), max_context=min(tokens, owner.target.max_context), **files)
+
+
+def _check_captures(place: str, found: Header, own: Header, drafter: DFlash) -> None:
+    """Captures with no taps are texts alone, and suit any drafter."""
+    wanted = dataclasses.replace(own, taps=drafter.taps if found.taps else (), final_layer=found.final_layer)
+    if difference := found.difference(wanted):
+        raise ValueError(f"{place} holds captures {difference}")
+
+
+def _digest(drafter: DFlash) -> str:
+    return hashlib.sha256(np.asarray(drafter.fc.weight)[0].astype(np.float32).tobytes()).hexdigest()[:16]
