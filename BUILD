@@ -29,6 +29,8 @@ py_library(
         "@pypi//jinja2",
         "@pypi//llguidance",
         "@pypi//numpy",
+        "@pypi//optax",
+        "@pypi//orbax_checkpoint",
         "@pypi//safetensors",
         "@pypi//tqdm",
         "@pypi//transformers",
