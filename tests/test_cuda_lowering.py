@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import dflash_jax as dj
-from dflash_jax import decoding
+from dflash_jax import decoding, training
 from dflash_jax.attention import paged_attention
 from pallas_kernels import Int8, Packed, linear, linear_parts, project_qkv, span_attention
 
@@ -68,3 +68,19 @@ def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
         "write_pages",
     ):
         assert f'name = "{kernel}"' in text
+
+
+@pytest.mark.parametrize("family, mix", [("dflash", (1, 0, 0)), ("dspark", (0.1, 0.2, 1.8))])
+def test_a_training_step_takes_its_kernels(target, family, mix):
+    target = jax.tree.map(lambda x: x.astype(jnp.bfloat16), target)
+    drafter = training.starting_drafter(target, training.Recipe(family=family, layers=1))
+    rows, blocks = jnp.zeros(64, int), jnp.zeros(8, int)
+    batch = training.Batch(rows, rows, rows, blocks, blocks, jnp.zeros((64, 0, 48), jnp.uint8), jnp.zeros((64, 0)))
+
+    def step(target, drafter, batch):
+        lesson = training.prepare(target, batch, drafter.taps, final_state=True)
+        state = training.TrainState.create(drafter, lesson, fine_tuning=False)
+        return training.train_step(state, target, lesson, 0.1, training.Objective(*mix))
+
+    text = lower(step, target, drafter, batch)
+    assert all(f'name = "{kernel}"' in text for kernel in ("span_attention", "span_keys_gradient", "token_losses"))

@@ -25,14 +25,14 @@ class Transitions(struct.PyTreeNode):
 
     def query(self, previous: Int32[Array, "*rows"], states: Float[Array, "*#rows hidden"]) -> Float[Array, "*rows r"]:
         """`states` are the drafter's outputs after its norm."""
-        rows = self.predecessors.at[previous].get(mode="clip")
+        rows = _rows(self.predecessors, previous)
         return rows if self.gate is None else rows * jnp.inner(states, self.gate, precision=self._precision)
 
     def gains(
         self, queries: Float[Array, "*rows queries rank"], tokens: Int32[Array, "*rows tokens"] | None
     ) -> Float32[Array, "*rows queries tokens"]:
         """Of those tokens, or of all."""
-        rows = self.successors if tokens is None else self.successors.at[tokens].get(mode="clip")
+        rows = self.successors if tokens is None else _rows(self.successors, tokens)
         return jnp.matmul(queries, rows.mT, precision=self._precision, preferred_element_type=jnp.float32)
 
     def walk(
@@ -75,6 +75,11 @@ class Transitions(struct.PyTreeNode):
     @property
     def _precision(self) -> lax.Precision | None:
         return backend.precision(self.successors.dtype)
+
+
+def _rows(table: Array, tokens: Array) -> Array:
+    """By way of float32, so that a common token's gradient is summed in that."""
+    return table.astype(jnp.float32).at[tokens].get(mode="clip").astype(table.dtype)
 
 
 def top_columns(

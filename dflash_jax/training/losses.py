@@ -13,6 +13,7 @@ from dflash_jax.drafters.transitions import top_columns
 from dflash_jax.models import Llama
 from dflash_jax.training.blocks import context_of, draft_rows, run_blocks
 from dflash_jax.training.lessons import Lesson, logit_rows, project
+from pallas_kernels.token_losses import Mix, token_losses
 
 
 class Objective(NamedTuple):
@@ -55,14 +56,16 @@ def loss(drafter: DFlash, target: Llama, lesson: Lesson, objective: Objective) -
     if transitions and not top_k:
         queries, successors = transitions.query(previous, states), _among(transitions.successors, ids)
 
+    mix, implementation = Mix(*objective[:3]), target.decoder.config.implementation
+
     def chunk_loss(successors: Array | None, trained: Any, fixed: Any) -> tuple[Array, Any]:
         (states, queries), (rows, columns, weights) = trained, fixed
         logits = drafter.capped(project(states, head))
         candidates = top_columns(lax.stop_gradient(logits), top_k)[1] if top_k else None
         logits = logits if successors is None else logits + project(queries, successors)
         wanted = project(lesson.final[rows], _among(target.head, ids)) if objective.soft else None  # type: ignore[index]
-        losses, acceptance = _slot_losses(logits, columns, wanted, objective)
-        return (weights * losses).sum(), (acceptance, candidates)
+        total, acceptance = token_losses(logits, columns, weights, mix, wanted, implementation=implementation)
+        return total, (acceptance, candidates)
 
     chunk = logit_rows(head.shape[0])
     total, (acceptance, candidates) = _summed(
@@ -78,22 +81,6 @@ def loss(drafter: DFlash, target: Llama, lesson: Lesson, objective: Objective) -
 
 def _among(table: Any, ids: Array | None) -> Array:
     return table if ids is None else table[ids]
-
-
-def _slot_losses(logits: Array, columns: Array, wanted: Array | None, objective: Objective) -> tuple[Array, Array]:
-    """Each row's loss, and the chance that its draft is accepted. A column of -1 is a label that the head lacks."""
-    logits = logits.astype(jnp.float32)
-    total = jax.nn.logsumexp(logits, axis=-1)
-    # A mask, because a gather's gradient would be a scatter into another array of this size.
-    surprise = total - jnp.where(jnp.arange(logits.shape[1]) == columns[:, None], logits, 0).sum(axis=-1)
-    losses = objective.cross_entropy * surprise * (columns >= 0)
-    if wanted is None:
-        return losses, jnp.exp(-surprise) * (columns >= 0)
-    log_p, log_q = jax.nn.log_softmax(wanted.astype(jnp.float32)), logits - total[:, None]
-    acceptance = jnp.exp(jnp.where(log_q < log_p, log_q, log_p)).sum(axis=-1)
-    if objective.kl:
-        losses += objective.kl * (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1)
-    return losses + objective.total_variation * (1 - acceptance) if objective.total_variation else losses, acceptance
 
 
 def _selector_losses(
