@@ -102,7 +102,7 @@ def _kernel(x: _Operands, slopes_ref: Ref, losses_ref: Ref, acceptance_ref: Ref,
     if x.wanted is not None:
         of_p = log_total(x.wanted)
 
-        def compare(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        def compare(index: Array, sums: Any) -> Any:
             log_q, log_p = read(x.logits, index) - of_q, read(x.wanted, index) - of_p
             least = backend.exp2(jnp.minimum(log_q, log_p))
             divergence = (backend.exp2(log_p) * (log_p - log_q)).sum() if mix.kl else 0

@@ -19,7 +19,7 @@ from dflash_jax.capture import Captures
 from dflash_jax.cli import main
 from dflash_jax.drafters import load_drafter
 from dflash_jax.models import load_target
-from dflash_jax.training import loop
+from dflash_jax.training import programs
 from dflash_jax.training.checkpoints import named
 from tests import tiny
 
@@ -87,6 +87,14 @@ def test_fine_tuning_on_captures_raises_tau_on_their_domain(model, finished, cap
     assert (report.texts, report.held_out) == (66, 4)
     assert report.tau > 1.2 * report.old_tau and "before" in str(report)
     assert engine.generate(PROMPTS[:1], GREEDY)[0].token_ids  # It is still the caller's.
+
+
+def test_its_programs_compile_in_the_background_and_only_there(model, finished, tmp_path, caplog):
+    with caplog.at_level("DEBUG", "jax._src.dispatch"):
+        dj.train(model, tmp_path, captures=finished[0] / "answers", steps=4, **SMALL | {"block_size": 3})
+    compiled = [each for each in caplog.records if "Finished XLA compilation" in each.message]
+    for name in ("prepare", "create", "train_step", "accept_lengths"):
+        assert [each.threadName[:7] for each in compiled if name in each.message] == ["compile"], name
 
 
 KILLED = """
@@ -195,7 +203,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_any_checkpoint_of_it(mod
         return step(state.replace(tap_scales=scales), target, lesson, rate, objective)
 
     with monkeypatch.context() as patch, pytest.raises(FloatingPointError, match="loss at step 4 is NaN or infinite"):
-        patch.setattr(loop, "train_step", diverge)
+        patch.setattr(programs, "train_step", diverge)
         dj.train(model, tmp_path, checkpoint_seconds=0, **options)
     assert not (tmp_path / "config.json").exists()
     assert dj.train(model, tmp_path, **options).steps == 9

@@ -6,7 +6,7 @@ import itertools
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -30,6 +30,12 @@ class Batch(struct.PyTreeNode):
     # The records' states. With no layers, the target computes them.
     bits: UInt8[Array, "rows layers hidden"]
     scales: Float32[Array, "rows layers"]
+
+    @classmethod
+    def shapes(cls, rows: int, blocks: int, layers: int, hidden: int) -> Self:
+        layout: list[Any] = [((size,), "int32") for size in (rows, rows, rows, blocks, blocks)]
+        layout += [((rows, layers, hidden), "uint8"), ((rows, layers), "float32")]
+        return cls(*list[Any](itertools.starmap(jax.ShapeDtypeStruct, layout)))
 
 
 def first_anchor(record: Record) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from dflash_jax.training.step import TrainState
 
@@ -44,13 +45,12 @@ class Checkpoints:
     def restore(self, like: TrainState) -> tuple[TrainState, Position] | None:
         if (latest := self._orbax.latest) is None:
             return None
-        wanted = {
-            name: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for name, leaf in named(like)
-        }
+        # By way of the host: Orbax would commit them to a device, and the step would compile again for that.
+        wanted = {name: np.empty(leaf.shape, leaf.dtype) for name, leaf in named(like)}
         with self._naming(f"read at step {latest.step}"):
             arrays = self._orbax.load(latest.step, wanted)
             position = Position(**self._orbax.metadata(latest.step).custom_metadata)
-        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted]), position
+        return jax.tree.unflatten(jax.tree.structure(like), jax.device_put([arrays[name] for name in wanted])), position
 
     def save(self, state: TrainState, position: Position) -> None:
         """Copies the state to the host, and writes it while training goes on."""

@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import os
 import time
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +17,13 @@ import numpy as np
 from jax import Array
 
 from dflash_jax.drafters import DFlash
-from dflash_jax.models import Llama
 from dflash_jax.training.batches import Batch, Texts
 from dflash_jax.training.checkpoints import Checkpoints, Position
-from dflash_jax.training.evaluation import accept_lengths
 from dflash_jax.training.folder import CHECKPOINTS
-from dflash_jax.training.lessons import Lesson, prepare
-from dflash_jax.training.losses import Objective
+from dflash_jax.training.lessons import Lesson
+from dflash_jax.training.programs import Programs
 from dflash_jax.training.recipe import Recipe
-from dflash_jax.training.step import TrainState, train_step
+from dflash_jax.training.step import TrainState
 
 _WARM_UP = 0.04
 _EVALUATIONS = 4
@@ -33,7 +31,6 @@ _EVALUATIONS = 4
 _CLOSING_SHARE, _LEAST_SHARE = 0.03, 0.25
 # The host reads a step's loss this many steps late, so that the device never waits for it.
 _LAG = 3
-_TOKENS_FOR_A_TEXT = 128
 
 
 class _Flight(NamedTuple):
@@ -44,54 +41,44 @@ class _Flight(NamedTuple):
 
 @dataclasses.dataclass
 class Loop:
-    target: Llama
-    taps: tuple[int, ...]
+    programs: Programs
     recipe: Recipe
-    objective: Objective
-    anchors: int
     texts: Texts
     held_out: Texts
-    fine_tuning: bool
 
     def run(self, drafter: DFlash, folder: Path, started: float, progress: bool | None) -> tuple[DFlash, Position]:
         """From the folder's checkpoint, or else from `drafter`. `started` is when the budget in minutes began."""
-        first = self._lesson(next(self.texts.shuffled(self.anchors, self.recipe.seed))[0])
+        programs = self.programs
+        programs.wait()
+        first = programs.lesson(next(self._batches(0))[0])
         _check_states(first)
-        options: dict[str, Any] = {"optimizer": self.recipe.optimizer, "weight_decay": self.recipe.weight_decay}
-        state = TrainState.create(drafter, first, fine_tuning=self.fine_tuning, **options)
-        step = jax.jit(functools.partial(train_step, objective=self.objective), donate_argnums=0)
-        self._step = step.lower(state, self.target, first, np.float32(0)).compile()
+        state = programs.create(drafter, first)
         with Checkpoints(folder / CHECKPOINTS) as checkpoints:
             if restored := checkpoints.restore(state):
                 state, position = restored
             else:
-                old_tau = self.tau(drafter) if self.fine_tuning else None
+                old_tau = programs.tau(drafter, self.held_out) if programs.fine_tuning else None
                 position = Position(seconds_before=time.monotonic() - started, old_tau=old_tau)
             with contextlib.closing(_Metrics(folder / "metrics.jsonl", position, progress)) as metrics:
                 return self._train(state, position, checkpoints, metrics).drafter(), position
 
-    def tau(self, drafter: DFlash) -> float:
-        """Tokens a round on the held-out texts."""
-        batches = self.held_out.in_order(max(self.held_out.rows // _TOKENS_FOR_A_TEXT, 1))
-        lengths = np.concatenate([accept_lengths(drafter, self.target, self._lesson(batch)) for batch in batches])
-        return float(lengths.sum() / np.count_nonzero(lengths))
-
     def _train(
         self, state: TrainState, position: Position, checkpoints: Checkpoints, metrics: "_Metrics"
     ) -> TrainState:
-        peak = self.recipe.peak_rate(self.target, fine_tuning=self.fine_tuning)
+        programs = self.programs
+        peak = self.recipe.peak_rate(programs.target, fine_tuning=programs.fine_tuning)
         origin, saved = time.monotonic() - position.seconds, position.seconds
-        with contextlib.closing(self.texts.shuffled(self.anchors, self.recipe.seed, position.read)) as batches:
+        with contextlib.closing(self._batches(position.read)) as batches:
             while (before := self._share(position)) < 1:
                 (batch, position.read), middle = next(batches), before + 0.5 / (self.recipe.steps or math.inf)
-                rate, lesson = peak * min(middle / _WARM_UP, (1 - middle) / (1 - _WARM_UP)), self._lesson(batch)
-                state, results = self._step(state, self.target, lesson, np.float32(rate))
+                rate, lesson = peak * min(middle / _WARM_UP, (1 - middle) / (1 - _WARM_UP)), programs.lesson(batch)
+                state, results = programs.step(state, programs.target, lesson, np.float32(rate))
                 position.step, position.seconds = position.step + 1, time.monotonic() - origin
                 row = {"step": position.step, "seconds": round(position.seconds, 3), "learning_rate": rate}
                 metrics.add(_Flight(row, results, lesson), share := self._share(position))
                 if share < 1 and int(share * _EVALUATIONS) > int(before * _EVALUATIONS):
                     metrics.settle()
-                    metrics.write({"step": position.step, "tau": self.tau(state.drafter())})
+                    metrics.write({"step": position.step, "tau": programs.tau(state.drafter(), self.held_out)})
                 if share >= 1 or position.seconds - saved >= self.recipe.checkpoint_seconds:
                     position.metrics_bytes, saved = metrics.settle(), position.seconds
                     checkpoints.save(state, position)
@@ -104,9 +91,8 @@ class Loop:
             return position.step / (self.recipe.steps or 1)
         return position.seconds / max(seconds * (1 - _CLOSING_SHARE) - position.seconds_before, seconds * _LEAST_SHARE)
 
-    def _lesson(self, batch: Batch) -> Lesson:
-        options = {"final_state": self.objective.soft, "greedy_labels": self.objective.greedy_labels}
-        return prepare(self.target, batch, self.taps, **options)
+    def _batches(self, read: int) -> Generator[tuple[Batch, int]]:
+        return self.texts.shuffled(self.programs.sizes.anchors, self.recipe.seed, read)
 
 
 class _Metrics:

@@ -24,6 +24,7 @@ from dflash_jax.training.answers import Answerer
 from dflash_jax.training.data import Prompts
 from dflash_jax.training.folder import REPORT, RunFolder
 from dflash_jax.training.loop import Loop
+from dflash_jax.training.programs import Programs
 from dflash_jax.training.recipe import Recipe
 from dflash_jax.training.start import starting_drafter
 
@@ -128,6 +129,8 @@ def train(
             folder.claim(of_data, dataclasses.asdict(plan) | sizes._asdict() | others)
             if (folder.path / REPORT).exists():
                 return Report(**read_json(folder.path / REPORT))
+            layers = len(stored.header.layers) if stored else 0
+            programs = Programs(target, drafter, plan, objective, layers, fine_tuning=bool(old))
             records: Sequence[Record] = []
             if folder.shards is None:
                 limit = math.inf if plan.answers else (plan.seconds or math.inf) * _ANSWERING_SHARE
@@ -140,9 +143,8 @@ def train(
         paths = [shard.path for shard in stored.shards] if stored else shard_paths(folder.path / data.ANSWERS)
         folder.shards = folder.shards or [path.name for path in paths]
 
-        loop = Loop(target, drafter.taps, plan, objective, sizes.anchors, texts, held_out, fine_tuning=bool(old))
-        drafter, position = loop.run(drafter, folder.path, started, progress)
-        closing, tau = time.monotonic(), loop.tau(drafter)
+        drafter, position = Loop(programs, plan, texts, held_out).run(drafter, folder.path, started, progress)
+        closing, tau = time.monotonic(), programs.tau(drafter, held_out)
         for name in FILES:  # Of this run, if it was stopped while writing them.
             (folder.path / name).unlink(missing_ok=True)
         save_drafter(drafter, folder.path, layout=plan.layout, target_name=owner.name)
