@@ -75,7 +75,9 @@ def _finish(parts: list[Array], residual: Array | None, dtype: DTypeLike) -> Arr
 
 @jax.jit(static_argnames=("eps", "gated", "dtype"))
 def _reference(x: Product, residual: Array | None, eps: float, gated: bool, dtype: DTypeLike) -> Array:
-    return _finish(jnp.split(x.whole(eps, dtype), 1 + gated, axis=1), residual, dtype)
+    # Indexed, not split: XLA would write out each half's gradient, and then join them in another launch.
+    halves = x.whole(eps, dtype).reshape(len(x.inputs), 1 + gated, -1)
+    return _finish([halves[:, half] for half in range(1 + gated)], residual, dtype)
 
 
 def _kernel(x: Product, residual_ref: Ref, output_ref: Ref, *, eps: float, gated: bool, tiles: Tiles) -> None:
