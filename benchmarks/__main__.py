@@ -11,8 +11,11 @@ import time
 from benchmarks import workloads as w
 
 GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_context", "diagnosis", "capture"]
-GPU_SUITES += ["training", "real", "fidelity", "throughput", "needles"]
-REAL_SUITES = {"real", "fidelity", "throughput", "needles", "cpu"}
+GPU_SUITES += ["training", "real", "fidelity", "throughput", "needles", "acceptance", "trained"]
+# The files that each suite on a real model must be given.
+NEEDS = dict.fromkeys(("real", "fidelity", "cpu"), ("drafter", "prompts"))
+NEEDS |= dict.fromkeys(("needles", "acceptance"), ("drafter",))
+NEEDS |= {"throughput": ("drafter", "train_prompts"), "trained": ("drafter", "train_prompts", "prompts")}
 # Suites with no peer, and the arguments of each of their processes.
 CASES = {
     "auto_tree": [{}],
@@ -50,8 +53,10 @@ def run_suite(suite, args):
         runs = [run_worker(sys.executable, suite, **case) for case in CASES[suite]]
         return {label: value for run in runs for label, value in run.items()}, {}
     if suite == "throughput":
-        return run_worker(sys.executable, suite, drafter=args.drafter, **files), {}
-    if suite == "needles":
+        return run_worker(sys.executable, suite, model=args.model, drafter=args.drafter, prompts=args.train_prompts), {}
+    if suite == "trained":
+        return run_worker(sys.executable, suite, drafter=args.drafter, train_prompts=args.train_prompts, **files), {}
+    if suite in ("needles", "acceptance"):
         return run_worker(sys.executable, suite, model=args.model, drafter=args.drafter), {}
     if suite in ("real", "fidelity"):
         count = 100 if suite == "real" else 40
@@ -73,16 +78,20 @@ def main():
     )
     parser.add_argument("--drafter", help="a DFlash drafter for the model")
     parser.add_argument("--prompts", help='JSON Lines with a "prompt" on each line')
+    parser.add_argument("--train-prompts", help="thousands of others, for throughput and trained")
     parser.add_argument(
         "--peer-python", default=sys.executable, help="a Python with torch, FlashInfer and transformers"
     )
     args = parser.parse_args()
-    has_files = args.drafter and args.prompts
-    suites = args.suites or [suite for suite in GPU_SUITES if has_files or suite not in REAL_SUITES]
+
+    def lacking(suite):
+        return [f"--{name.replace('_', '-')}" for name in NEEDS.get(suite, ()) if not getattr(args, name)]
+
+    suites = args.suites or [suite for suite in GPU_SUITES if not lacking(suite)]
     if unknown := set(suites) - {*GPU_SUITES, "cpu"}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
-    if REAL_SUITES & set(suites) and not has_files:
-        parser.error(f"{', '.join(sorted(REAL_SUITES))} need --drafter and --prompts")
+    for suite in filter(lacking, suites):
+        parser.error(f"{suite} needs {' and '.join(lacking(suite))}")
 
     print(f"{'':64}{'ours':>10}{'peer':>10}{'ours/peer':>11}")
     for suite in suites:

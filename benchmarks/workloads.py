@@ -103,6 +103,7 @@ TRAINING = [
     *(Training(family=family) for family in ("dflash", "dflash2", "dspark")),
     *(Training("4B", 1, 3072, 512, True, optimizer) for optimizer in ("adamw", "muon")),
 ]
+TRAINED = {"family": "dspark", "minutes": 5}
 CPU_PROMPTS, CPU_TOKENS = 16, 128
 
 VOCAB = QWEN3_4B["vocab_size"]
