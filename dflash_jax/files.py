@@ -19,7 +19,11 @@ def whole(path: Path) -> Iterator[Path]:
     """Gives another path to write, which then takes this one's place."""
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        if partial.stat().st_mode != mode:  # safetensors ignores the umask, and lets only the owner read.
+            partial.chmod(mode)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)

@@ -258,3 +258,32 @@ def test_pt_files_are_imported_and_those_with_gaps_are_named(target, tmp_path, c
     [record] = captures = Captures(out)
     assert (record.tokens.tolist(), captures.header.fingerprint) == ([9, 10, 11, 12, 13, 14], fingerprint(target))
     np.testing.assert_allclose(record.states.reshape(5, 96), states[:5], rtol=0.07, atol=1e-4)
+
+
+def test_an_import_finds_the_last_reply_and_can_be_run_again_after_a_stop(chat_model, tmp_path, capsys, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(cli, "enable_compilation_cache", lambda: None)
+    engine, out = dj.Engine.from_pretrained(chat_model), tmp_path / "out"
+    prompt = list(engine.encode([{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]))
+    for name, tokens in {"chat": [*prompt, 5, 6], "one": [5], "raw": [5, 6, 7]}.items():
+        bits = torch.zeros(len(tokens), engine.target.embedding.shape[1], dtype=torch.uint8)
+        saved = {"positions": torch.arange(len(tokens)), "tokens": torch.tensor(tokens), "hid_e4m3": bits}
+        torch.save(saved | {"scale": torch.ones(len(tokens))}, tmp_path / f"{name}.pt")
+    (tmp_path / "text.pt").write_text("hello")
+    command, load = (
+        ["capture", str(out), "--import-pt", str(tmp_path), "--model", str(chat_model), "--taps", "0"],
+        torch.load,
+    )
+
+    def stop_at_the_last(path, **options):
+        if path.name == "text.pt":
+            raise KeyboardInterrupt
+        return load(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "load", stop_at_the_last)
+        assert (cli.main(command), list(out.iterdir())) == (130, [])
+    assert cli.main(command) == 1
+    errors = capsys.readouterr().err
+    assert "one.pt was left out: it has fewer than two" in errors and "text.pt was left out: torch could" in errors
+    assert [record.prompt_length for record in Captures(out)] == [len(prompt), 0]

@@ -15,12 +15,15 @@ import safetensors.numpy
 
 import dflash_jax as dj
 from dflash_jax import training
-from dflash_jax.capture import Captures
+from dflash_jax.capture import Captures, Record
+from dflash_jax.capture.shards import write_shard
 from dflash_jax.cli import main
 from dflash_jax.drafters import load_drafter
 from dflash_jax.models import load_target
 from dflash_jax.training import programs
 from dflash_jax.training.checkpoints import named
+from dflash_jax.training.metrics import Metrics
+from dflash_jax.training.recipe import Sizes
 from tests import tiny
 
 SMALL = {"layers": 1, "block_size": 4, "tokens": 128, "anchors": 32, "max_new_tokens": 24, "learning_rate": 0.01}
@@ -135,6 +138,44 @@ def test_a_killed_run_resumes_to_the_same_weights(model, tmp_path):
     assert [path.name for path in (broken / "checkpoints").iterdir() if path.name != "metadata"] == ["7"]
 
 
+def test_ctrl_c_saves_its_step_and_the_run_resumes_on_the_same_captures(model, finished, tmp_path, monkeypatch, caplog):
+    texts, out = shutil.copytree(finished[0] / "answers", tmp_path / "texts"), tmp_path / "out"
+    options, add = {"captures": texts, "steps": 7, **SMALL}, Metrics.add
+
+    def interrupt(self, flight, share):
+        if flight.row["step"] == 3:
+            signal.raise_signal(signal.SIGINT)
+        add(self, flight, share)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="step 3, which is saved"):
+        patch.setattr(Metrics, "add", interrupt)
+        dj.train(model, out, **options)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and (out / "checkpoints" / "3").is_dir()
+
+    first = (own := Captures(texts)).shards[0].path
+    first.rename(tmp_path / "first")
+    write_shard(first, own.header, Captures(finished[0] / "held-out")[:])
+    with pytest.raises(ValueError, match=f"{first.name} is missing or has changed"):
+        dj.train(model, out, **options)
+    first.rename(texts / "later.safetensors")
+    (tmp_path / "first").rename(first)
+    assert dj.train(model, out, **options).texts == len(own) - 3
+    assert "1 shards came to" in caplog.text
+    assert [row["step"] for row in metrics(out) if "loss" in row] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_texts_with_no_prompt_length_are_told_apart_and_keep_clear_of_eval_prompts(caplog):
+    def record(tokens, prompt_length=0):
+        bits = np.zeros((len(tokens) - 1, 0, 8), np.uint8)
+        return Record(np.array(tokens, np.int32), prompt_length, bits, np.zeros(bits.shape[:2], np.float32))
+
+    records, sizes = [record([7] * 300 + [index, 1, 2]) for index in range(20)], Sizes(512, 8, 128)
+    assert [len(part) for part in training.data.split(records, [], sizes)] == [19, 1]
+    texts, _ = training.data.split([*records, record([1] * 600, 512)], [record([7] * 300 + [4, 5, 6], 301)], sizes)
+    assert texts.indices.tolist() == [index for index in range(20) if index != 4]
+    assert "1 of 21 texts are left out" in caplog.text
+
+
 def test_a_run_stopped_while_answering_keeps_its_answers(model, tmp_path, monkeypatch):
     options, answer = {"prompts": PROMPTS[:9], "answers": 40, "steps": 1, **SMALL}, training.answers.Answerer.answer
     asked = []
@@ -150,6 +191,8 @@ def test_a_run_stopped_while_answering_keeps_its_answers(model, tmp_path, monkey
     engine = dj.Engine.from_pretrained(model)
     with pytest.raises(KeyboardInterrupt):
         dj.train(engine, tmp_path / "broken", **options)
+    fewer = shutil.copytree(tmp_path / "broken", tmp_path / "fewer")
+    assert dj.train(engine, fewer, **options | {"answers": 3}).texts == 3
     dj.train(engine, tmp_path / "broken", **options)
     assert sum(asked) - asked[1] == 40 + 1
     dj.train(engine, tmp_path / "whole", **options)
@@ -170,8 +213,10 @@ def test_a_finished_run_is_reported_and_never_overwritten(model, finished, tmp_p
     with pytest.raises(FileExistsError, match=r"holds config\.json and no run"):
         dj.train(model, model, steps=1)
     assert contents(out) == before
-    (out / "report.json").unlink()
+    (weights := out / "model.safetensors").unlink()
     assert dj.train(model, out, steps=60, **DATA, **SMALL).tau == finished[1].tau  # From its last checkpoint.
+    assert weights.read_bytes() == (finished[0] / weights.name).read_bytes()
+    assert weights.stat().st_mode == (out / "config.json").stat().st_mode
     (out / "report.json").unlink()
     shutil.rmtree(out / "checkpoints")
     with pytest.raises(FileExistsError, match="holds a drafter and no checkpoint"):
@@ -182,9 +227,12 @@ def test_a_damaged_checkpoint_or_a_later_format_is_named(model, finished, tmp_pa
     out = shutil.copytree(finished[0], tmp_path / "copy")
     (out / "report.json").unlink()
     largest = max(contents(out / "checkpoints"), key=os.path.getsize)
-    largest.write_bytes(largest.read_bytes()[:100])
-    with pytest.raises(OSError, match="could not be read at step 60"):
-        dj.train(model, out, steps=60, **DATA, **SMALL)
+    flipped = bytearray(largest.read_bytes())
+    flipped[len(flipped) // 2] ^= 1
+    for damaged in (flipped, flipped[:100]):
+        largest.write_bytes(damaged)
+        with pytest.raises(OSError, match=r"could not be read at step 60: .{,300}$"):
+            dj.train(model, out, steps=60, **DATA, **SMALL)
     (out / "run.json").write_text(json.dumps({"format": 2, "settings": {}}))
     with pytest.raises(ValueError, match="has format 2"):
         dj.train(model, out, steps=60, **DATA, **SMALL)

@@ -89,7 +89,9 @@ class Record:
     def check(self, header: Header) -> None:
         rows = len(self.tokens) - 1
         shape = rows, len(header.layers), header.hidden_size
-        if rows < 1 or (self.bits.shape, self.scales.shape) != (shape, shape[:2]):
+        if rows < 1:
+            raise ValueError("it has fewer than two tokens")
+        if (self.bits.shape, self.scales.shape) != (shape, shape[:2]):
             raise ValueError(f"it has states of shape {self.bits.shape} for {rows + 1} tokens, not {shape}")
         if self.tokens.min() < 0 or self.tokens.max() >= header.vocab_size:
             raise ValueError(f"it has a token outside the vocabulary of {header.vocab_size}")

@@ -64,6 +64,11 @@ class Shard(Sequence[Record]):
         [record] = self._read([range(len(self))[index]])
         return record
 
+    def checksum(self) -> int:
+        """Of its records' checksums."""
+        with self._open() as file:
+            return zlib.crc32(file.get_tensor("checksums").data)
+
     def _read(self, indices: Sequence[int]) -> Iterator[Record]:
         with self._open() as file:
             names = "lengths", "prompt_lengths", "last_tokens", "checksums"

@@ -8,7 +8,8 @@ import tyro
 
 from dflash_jax import checks
 from dflash_jax.capture import Header, import_torch_files, summarise
-from dflash_jax.models import fingerprint, load_target
+from dflash_jax.engine import Engine
+from dflash_jax.engine.text import Text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +32,20 @@ class CaptureFolder:
             raise ValueError("--import-pt, --model and --taps go together")
         left_out = []
         if self.import_pt and self.model:
-            target = load_target(self.model, dtype="bfloat16")
-            header = Header.of(
-                target, self.model, fingerprint(target), checks.taps("--taps", self.taps, target.layer_count)
-            )
-            left_out = import_torch_files(self.import_pt, self.folder, header)
+            engine = Engine.from_pretrained(self.model, drafter=None, dtype="bfloat16")
+            taps = checks.taps("--taps", self.taps, engine.target.layer_count)
+            header = Header.of(engine.target, self.model, engine.fingerprint, taps)
+            left_out = import_torch_files(self.import_pt, self.folder, header, _before_reply(engine))
             if len(left_out) == len(list(self.import_pt.expanduser().glob("*.pt"))):
                 raise RuntimeError("\n".join(left_out))
         summary = summarise(self.folder)
         print(json.dumps(dataclasses.asdict(summary)) if self.json else summary)
         if faults := left_out + summary.faults:
             raise RuntimeError("\n".join(faults))
+
+
+def _before_reply(engine: Engine) -> list[int]:
+    if not (engine.tokenizer and engine.tokenizer.wrapped.chat_template):
+        return []
+    _, text = engine.tokenizer.around_message(engine.target.max_context, {})
+    return engine.tokenizer.encode([Text(text, templated=True)])[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
 from typing import Literal
 
@@ -50,5 +51,6 @@ class Train:
         names = "prompts", "captures", "eval_prompts", "init", "raw", "dtype"
         options = {name: getattr(self, name) for name in names} | dataclasses.asdict(self.recipe)
         template = json_object("--template-options", self.template_options)
+        logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure that it raises, at length.
         report = train(self.model, self.out, template_options=template, **options)
         print(json.dumps(dataclasses.asdict(report)) if self.json else report)

@@ -10,6 +10,8 @@ import numpy as np
 
 type Conversation = Sequence[Mapping[str, Any]]
 
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
 
 class Text(NamedTuple):
     """A prompt that is ready to encode."""
@@ -72,6 +74,12 @@ class Tokenizer:
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"the model's chat template failed: {error}") from error
         return self.checked(text, max_context, templated=True)
+
+    def around_message(self, max_context: int, options: Mapping[str, Any]) -> tuple[str, str]:
+        """What the chat template puts before a user's message, and between it and the reply."""
+        text = self.render([{"role": "user", "content": _MARK}], max_context, options)
+        before, _, after = text.characters.partition(_MARK)
+        return before, after
 
     def special_stops(self, stops: Sequence[str]) -> list[int]:
         """The ids of the stop strings that are special tokens, which decoded text never shows."""

@@ -14,7 +14,6 @@ from dflash_jax.sampling import SamplingParams
 from dflash_jax.training.recipe import Recipe
 
 _MOST_PROMPT_TOKENS = 128
-_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 class Question(NamedTuple):
@@ -65,7 +64,8 @@ class Answerer:
         """Each opener, and the ids of a conversation that stops just after it."""
         if self.raw or not (self.engine.tokenizer and self.engine.tokenizer.wrapped.chat_template):
             raise ValueError("only a model with a chat template writes its own prompts; give prompts or captures")
-        start, openers = self._prepare(_MARK).characters.partition(_MARK)[0], self.recipe.openers or ("",)
+        start, _ = self._tokenizer.around_message(self.engine.target.max_context, self.template_options)
+        openers = self.recipe.openers or ("",)
         return list(zip(openers, self._ids([Text(start + opener, True) for opener in openers]), strict=True))
 
     def _write_prompts(self, seeds: list[int]) -> list[list[int] | None]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import logging
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,8 +18,6 @@ from jaxtyping import Float32, Int32, UInt8
 from dflash_jax.capture import Record
 
 _READERS = 4
-# Where a prompt's length was not saved, texts that start with this many tokens in common count as one prompt.
-_UNKNOWN_PROMPT = 256
 
 
 class Batch(struct.PyTreeNode):
@@ -54,16 +53,25 @@ class Texts:
     prompts: Int32[np.ndarray, " texts"]  # A hash of each.
 
     @classmethod
-    def of(cls, records: Sequence[Record], rows: int) -> Self:
-        """Those that have an anchor. It reads them all once."""
+    def of(cls, records: Sequence[Record], rows: int, known_prompts: Sequence[np.ndarray] = ()) -> Self:
+        """Those that have an anchor. It reads them all once.
+
+        Where a record has no prompt length, its prompt is one of `known_prompts` that starts it, or else all of it.
+        """
 
         def describe(record: Record) -> tuple[int, int, int]:
-            prompt = record.tokens[: record.prompt_length or _UNKNOWN_PROMPT].astype(np.int32)
+            tokens = record.tokens.astype(np.int32)
+            fitting = (len(known) for known in known_prompts if np.array_equal(tokens[: len(known)], known))
+            prompt = tokens[: record.prompt_length or next(fitting, None)]
             return first_anchor(record), min(len(record.bits), rows), zlib.crc32(prompt.data) >> 1
 
         firsts, lengths, prompts = np.array([*map(describe, records)], np.int32).T
         if not (usable := firsts < lengths).any():
             raise ValueError(f"none of the {len(records)} texts has two tokens of output in its first tokens={rows}")
+        if too_long := np.count_nonzero(firsts >= rows):
+            logging.getLogger("dflash_jax").warning(
+                "%d of %d texts are left out, for their prompts fill tokens=%d", too_long, len(records), rows
+            )
         return cls(records, rows, np.arange(len(records), dtype=np.int32), lengths, prompts).only(usable)
 
     def __len__(self) -> int:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import textwrap
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,7 +51,10 @@ class Checkpoints:
         wanted = {name: np.empty(leaf.shape, leaf.dtype) for name, leaf in named(like)}
         with self._naming(f"read at step {latest.step}"):
             arrays = self._orbax.load(latest.step, wanted)
-            position = Position(**self._orbax.metadata(latest.step).custom_metadata)
+            metadata = self._orbax.metadata(latest.step).custom_metadata
+            position = Position(**metadata["position"])
+            if _checksum(arrays, position) != metadata["checksum"]:
+                raise ValueError("it fails its checksum")
         return jax.tree.unflatten(jax.tree.structure(like), jax.device_put([arrays[name] for name in wanted])), position
 
     def save(self, state: TrainState, position: Position) -> None:
@@ -57,7 +62,8 @@ class Checkpoints:
         self.wait()
         if (latest := self._orbax.latest) and latest.step == position.step:
             return
-        arrays, metadata = jax.device_get(dict(named(state))), dataclasses.asdict(position)
+        arrays = jax.device_get(dict(named(state)))
+        metadata = {"position": dataclasses.asdict(position), "checksum": _checksum(arrays, position)}
         with self._naming("written"):
             self._saving = self._orbax.save_async(position.step, arrays, force=True, custom_metadata=metadata)
 
@@ -72,7 +78,8 @@ class Checkpoints:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise OSError(f"the checkpoint in {self._folder} could not be {action}: {error}") from error
+            cause = textwrap.shorten(str(error), 300)
+            raise OSError(f"the checkpoint in {self._folder} could not be {action}: {cause}") from error
 
 
 def named(state: TrainState) -> list[tuple[str, Any]]:
@@ -81,3 +88,11 @@ def named(state: TrainState) -> list[tuple[str, Any]]:
         (jax.tree_util.keystr(path, simple=True, separator="-"), leaf)
         for path, leaf in jax.tree.leaves_with_path(state)
     ]
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], position: Position) -> int:
+    """Orbax has none for an array's values."""
+    total = zlib.crc32(f"{position.step} {position.read}".encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(np.ravel(arrays[name]).view(np.uint8).data, total)
+    return total

@@ -45,7 +45,7 @@ def digest(prompts: list[list[int]]) -> str | None:
 
 def split(records: Sequence[Record], held_out: Sequence[Record], sizes: Sizes) -> tuple[Texts, Texts]:
     """The texts to train on, and those to measure on. No prompt is in both. With no `held_out`, it chooses some."""
-    texts = Texts.of(records, sizes.tokens)
+    texts = Texts.of(records, sizes.tokens, [record.tokens[: record.prompt_length] for record in held_out])
     if held_out:
         held = Texts.of(held_out, sizes.tokens)
     else:

@@ -2,11 +2,15 @@
 
 import fcntl
 import json
+import logging
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 from dflash_jax import files
+from dflash_jax.capture import Captures
+from dflash_jax.capture.shards import Shard
 from dflash_jax.drafters.export import FILES
 from dflash_jax.models.checkpoint import Source, read_json
 from dflash_jax.training.data import ANSWERS, HELD_OUT
@@ -56,14 +60,35 @@ class RunFolder:
             files.write_json(self.path / _RUN, self._run)
 
     @property
-    def shards(self) -> list[str] | None:
-        """Those that a checkpoint was trained on. Any that came later would change the order."""
-        return self._run.get("shards") if self._trained else None
+    def has_data(self) -> bool:
+        """Whether its texts are fixed, as they are once there is a checkpoint."""
+        return self._trained and "shards" in self._run
 
-    @shards.setter
-    def shards(self, names: list[str]) -> None:
-        self._run["shards"] = names
-        files.write_json(self.path / _RUN, self._run)
+    @property
+    def finished(self) -> bool:
+        return all((self.path / name).exists() for name in (REPORT, *FILES[:2]))
+
+    def captures(self, place: Source) -> Captures:
+        """Only the shards that its checkpoint was trained on, for any others would change the order."""
+        found = Captures(place)
+        if not self.has_data:
+            return found
+        kept, present = self._run["shards"], _checksums(found.shards)
+        if lost := [name for name in kept if present.get(name) != kept[name]]:
+            raise ValueError(
+                f"{self.path} holds a run on other captures: {Path(place) / lost[0]} is missing or has changed; "
+                "give the same ones to resume it, or choose another folder"
+            )
+        if added := len(present) - len(kept):
+            logging.getLogger("dflash_jax").warning(
+                "%d shards came to %s after this run began, and are left out; use another folder for them", added, place
+            )
+        return Captures(place, list(kept))
+
+    def fix_data(self, shards: Iterable[Shard]) -> None:
+        if not self.has_data:
+            self._run["shards"] = _checksums(shards)
+            files.write_json(self.path / _RUN, self._run)
 
     def _take(self) -> None:
         try:
@@ -84,3 +109,7 @@ class RunFolder:
         self._trained = bool(steps) or (self.path / REPORT).exists()
         if not self._trained and any((self.path / name).exists() for name in FILES):
             raise FileExistsError(f"{self.path} holds a drafter and no checkpoint to resume; choose another folder")
+
+
+def _checksums(shards: Iterable[Shard]) -> dict[str, int]:
+    return {shard.path.name: shard.checksum() for shard in shards}

@@ -32,12 +32,13 @@ class Programs:
         self._prepare = jax.jit(functools.partial(prepare, taps=drafter.taps, **needs))
         self.create = jax.jit(functools.partial(TrainState.create, fine_tuning=fine_tuning, **options))
         self.step = jax.jit(functools.partial(train_step, objective=objective), donate_argnums=0)
-        self._background = ThreadPoolExecutor(1, "compile")
-        self._background.submit(self._compile, drafter, stored)
+        background = ThreadPoolExecutor(1, "compile")
+        self._compiled = background.submit(self._compile, drafter, stored)
+        background.shutdown(wait=False)
 
     def wait(self) -> None:
         """For the compiler. Whatever failed there will fail again when it is called."""
-        self._background.shutdown()
+        self._compiled.exception()  # After Ctrl-C in a join instead, Python would exit under the compiler, and crash.
 
     def lesson(self, batch: Batch) -> Lesson:
         return _with_anchors(self._prepare(self.target, _without_anchors(batch)), batch)

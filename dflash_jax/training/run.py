@@ -12,8 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from dflash_jax import checks, files
-from dflash_jax.capture import Captures, Header, Record
-from dflash_jax.capture.shards import shard_paths
+from dflash_jax.capture import Header, Record
+from dflash_jax.capture.shards import Shard, shard_paths
 from dflash_jax.drafters import DFlash, NGram, load_drafter, save_drafter
 from dflash_jax.drafters.export import FILES, drafter_config
 from dflash_jax.engine import Engine
@@ -104,7 +104,7 @@ def train(
         raise ValueError("dtype has no effect on an engine, whose target is already loaded")
 
     with RunFolder(out) as folder:
-        stored = None if captures is None else Captures(captures, folder.shards)
+        stored = None if captures is None else folder.captures(captures)
         owner = model if isinstance(model, Engine) else Engine.from_pretrained(model, drafter=None, dtype=dtype)
         target = _trainable(owner)
         old = init if isinstance(init, DFlash | None) else load_drafter(init, target)
@@ -127,21 +127,22 @@ def train(
             of_data |= {name: getattr(plan, name) for name in ("seed", "temperature", "max_new_tokens", "openers")}
             others = {"dtype": target.embedding.dtype.name, "init": old and _digest(old), "checkpoint_seconds": None}
             folder.claim(of_data, dataclasses.asdict(plan) | sizes._asdict() | others)
-            if (folder.path / REPORT).exists():
+            if folder.finished:
                 return Report(**read_json(folder.path / REPORT))
             layers = len(stored.header.layers) if stored else 0
             programs = Programs(target, drafter, plan, objective, layers, fine_tuning=bool(old))
             records: Sequence[Record] = []
-            if folder.shards is None:
+            if not folder.has_data:
                 limit = math.inf if plan.answers else (plan.seconds or math.inf) * _ANSWERING_SHARE
                 records = questions.ask(folder.path, header, started + limit, progress)
 
         if not records:
-            source = stored or Captures(folder.path / data.ANSWERS, folder.shards)
+            source = stored or folder.captures(folder.path / data.ANSWERS)
             records = source if source.header.layers else list(source)
+        if plan.answers:  # A run that was stopped may have asked for more.
+            records = records[: plan.answers]
         texts, held_out = data.split(records, data.stored_answers(folder.path / data.HELD_OUT), sizes)
-        paths = [shard.path for shard in stored.shards] if stored else shard_paths(folder.path / data.ANSWERS)
-        folder.shards = folder.shards or [path.name for path in paths]
+        folder.fix_data(stored.shards if stored else map(Shard, shard_paths(folder.path / data.ANSWERS)))
 
         drafter, position = Loop(programs, plan, texts, held_out).run(drafter, folder.path, started, progress)
         closing, tau = time.monotonic(), programs.tau(drafter, held_out)
