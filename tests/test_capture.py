@@ -270,10 +270,8 @@ def test_an_import_finds_the_last_reply_and_can_be_run_again_after_a_stop(chat_m
         saved = {"positions": torch.arange(len(tokens)), "tokens": torch.tensor(tokens), "hid_e4m3": bits}
         torch.save(saved | {"scale": torch.ones(len(tokens))}, tmp_path / f"{name}.pt")
     (tmp_path / "text.pt").write_text("hello")
-    command, load = (
-        ["capture", str(out), "--import-pt", str(tmp_path), "--model", str(chat_model), "--taps", "0"],
-        torch.load,
-    )
+    command = ["capture", str(out), "--import-pt", str(tmp_path), "--model", str(chat_model), "--taps", "0"]
+    load = torch.load
 
     def stop_at_the_last(path, **options):
         if path.name == "text.pt":
