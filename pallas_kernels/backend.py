@@ -85,7 +85,7 @@ def block_size(size: int, limit: int) -> int:
 
 def block(index: int | Array, size: int, total: int, together: int = 1) -> tuple[Any, Array]:
     """The slice for block `index` of an axis, and which of its elements exist if blocks are taken `together`."""
-    start = index * size
+    start = jnp.asarray(index * size)  # Pallas refuses a static slice that overhangs, even if it is masked.
     return pl.ds(start, size), start + jnp.arange(size) < total if total % (size * together) else jnp.ones(size, bool)
 
 
