@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int32
 
 from pallas_kernels import backend
@@ -139,7 +140,7 @@ def _triton(
 ) -> tuple[Array, Array]:
     batch, rows = len(logits), logits.shape[1] - skip
 
-    def arrays(size: int, *dtypes: type) -> tuple[jax.ShapeDtypeStruct, ...]:
+    def arrays(size: int, *dtypes: DTypeLike) -> tuple[jax.ShapeDtypeStruct, ...]:
         return tuple(jax.ShapeDtypeStruct((batch, rows, size), dtype) for dtype in dtypes)
 
     summary = backend.launch(

@@ -84,7 +84,7 @@ class Texts:
         """Endless batches with random anchors, each with the count of texts `read`, from which the order resumes."""
         epoch, skipped = divmod(read, len(self))
         orders = (np.random.default_rng([seed, 0, each]).permutation(len(self)) for each in itertools.count(epoch))
-        order = itertools.islice(itertools.chain.from_iterable(orders), skipped, None)
+        order = itertools.islice(map(int, itertools.chain.from_iterable(orders)), skipped, None)
         ready: collections.deque[tuple[Future[Batch], int]] = collections.deque()
         with ThreadPoolExecutor(_READERS, "batches") as readers:
             for group in self._groups(order, anchors):
