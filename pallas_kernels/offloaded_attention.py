@@ -121,6 +121,11 @@ def _typed_like(pools: Pair, results: Pair) -> Pair:
     return jax.device_put(results, jax.typeof(pools[0]).memory_space) if backend.on_gpu() else results
 
 
+def _storable(pool: Array) -> Any:
+    """JAX 0.12.1 wants a kernel's writes declared. Earlier releases then take all its results to be on the host."""
+    return jax.new_ref(pool) if jax.__version_info__ >= (0, 12, 1) else pool
+
+
 def _consecutive(batch: int, pages: int) -> Array:
     return jnp.arange(batch * pages).reshape(batch, pages)
 
@@ -143,9 +148,8 @@ def _overlapped(
     def write_skipped(pools: Pair, counts: Array) -> Pair:
         return write_pages(*pools, [rows[0][:, :BLOCK]], [rows[1][:, :BLOCK]], page_table, lengths, counts)
 
-    # If a launch declares that it writes the host's memory, XLA takes all of its results to be there. So the ferry's
-    # stores go undeclared, between two writes: the first makes the pools ours, and the second orders later reads.
-    host = write_skipped(context.pools, skipped)
+    # The ferry's stores go between two writes: the first makes the pools ours, and the second orders later reads.
+    host = [_storable(pool) for pool in write_skipped(context.pools, skipped)]
     ring = [jax.new_ref(lax.empty((2, batch * pages, *pool.shape[2:]), pool.dtype)) for pool in context.pools]
 
     def attend(index: Array, rows: Any, tokens: Array) -> Pair:
@@ -158,4 +162,4 @@ def _overlapped(
 
     output, lse = lax.fori_loop(0, context.blocks(pages), absorb, attend(jnp.int32(-1), rows, lengths * 0))
     after_attention = jnp.isnan(lse[:, 0, 0]) * skipped
-    return output, lse, _typed_like(context.pools, write_skipped(host, after_attention))
+    return output, lse, _typed_like(context.pools, write_skipped((host[0][...], host[1][...]), after_attention))

@@ -8,7 +8,7 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax import decoding, training
-from dflash_jax.attention import paged_attention
+from dflash_jax.attention import HostKVCache, PageTable, paged_attention
 from pallas_kernels import Int8, Packed, linear, linear_parts, project_qkv, span_attention
 
 
@@ -28,6 +28,16 @@ def test_attention(new, dim, page_size, window, card):
     shapes += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1, 64), (1,)]]
     kernel = "mosaic_gpu" if (card, new, window) == ("NVIDIA H100", 1024, None) else "xla.gpu.triton"
     assert kernel in lower(functools.partial(paged_attention, window=window), *shapes, card=card)
+
+
+@pytest.mark.parametrize("new, kernel", [(1, "paged_attention"), (64, "fetch_pages"), (1024, "mosaic_gpu")])
+def test_attention_over_host_memory(new, kernel):
+    pool = jnp.zeros((1, 16, 2, 128, 128), jnp.bfloat16)
+    pool = jax.device_put(pool, pool.sharding.with_memory_kind("pinned_host"))
+    cache, table = HostKVCache((pool,), (pool,), block=256), PageTable(jnp.arange(16)[None], jnp.array([600]))
+    qkv = [jnp.zeros((1, new, heads, 128), jnp.bfloat16) for heads in (32, 2, 2)]
+    text = lower(lambda cache: cache.attend_and_write(table, 0, *qkv), cache)
+    assert kernel in text and "pinned_host" in text
 
 
 @pytest.mark.parametrize("card", ["NVIDIA H100", "NVIDIA L4"])

@@ -70,16 +70,15 @@ def test_nine_pages_through_a_small_ring_repeat_with_no_waits():
         assert_close(result, resident.attend(table, turn % 2, queries))
 
 
-def check_writing(lengths, counts, *, stores=True, **sizes):
+def check_writing(lengths, counts, **sizes):
     resident, host, table, qkv = pools(lengths, max(counts), **sizes)
     counts, before = jnp.array(counts), np.array(host.keys[1])
     *result, written = jax.jit(HostKVCache.attend_and_write, static_argnums=2)(host, table, 1, *qkv, counts=counts)
     assert_close(result, resident.attend(table, 1, *qkv, counts=counts, implementation="xla"))
     np.testing.assert_array_equal(np.asarray(host.keys[1], float), before.astype(float))  # It was not donated.
-    if stores:
-        resident = resident.write(table, *(jnp.stack([rows, rows]) for rows in qkv[1:]), counts)
-        later = table.advance(counts), 1, qkv[0][:, :2]
-        assert_close(written.attend(*later), resident.attend(*later))
+    resident = resident.write(table, *(jnp.stack([rows, rows]) for rows in qkv[1:]), counts)
+    later = table.advance(counts), 1, qkv[0][:, :2]
+    assert_close(written.attend(*later), resident.attend(*later))
 
 
 def test_attending_can_write_the_layer_too():
@@ -95,8 +94,7 @@ def test_the_hopper_kernel_moves_blocks_while_it_attends(monkeypatch, capfd, dim
     monkeypatch.setattr(sys.modules["pallas_kernels.offloaded_attention"], "suits_mosaic", lambda *arrays: True)
     lengths, counts = ([0, 1100, 512, 77, 300], [384, 200, 384, 384, 0]) if on_gpu() else ([600, 0], [100, 128])
     sizes = {"block": block, "page_size": page_size, "dim": dim, "group": 5 if on_gpu() else 1}
-    # The interpreter drops writes to a kernel's input.
-    check_writing(lengths, counts, stores=on_gpu(), dtype="bfloat16", **sizes)
+    check_writing(lengths, counts, dtype="bfloat16", **sizes)
     assert "RACE" not in capfd.readouterr().out
 
 
