@@ -37,7 +37,9 @@ def prepare(
     lesson = Lesson(batch.replace(bits=None, scales=None), states[:, : len(taps) * hidden], batch.next_tokens)
     if not (final_state or greedy_labels):
         return lesson
-    final = rms_norm(states[:, -hidden:], target.decoder.final_gain, target.decoder.config.eps)
+    # JAX 0.12.1 would fuse the norm with the joining of the taps, and then fail to tile that for a GPU.
+    last_state = lax.optimization_barrier(states[:, -hidden:])
+    final = rms_norm(last_state, target.decoder.final_gain, target.decoder.config.eps)
     if greedy_labels:
 
         def best(row: Array) -> Array:
