@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.12"
-# dependencies = ["dflash==0.1.0", "torch==2.11.0", "transformers==5.17.0"]
+# requires-python = ">=3.15"
+# dependencies = ["dflash==0.1.0", "torch==2.16.0", "transformers==5.24.1"]
 # ///
 """Writes outputs.npz: what transformers and z-lab's dflash compute on the tiny checkpoints.
 
