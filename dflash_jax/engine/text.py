@@ -1,7 +1,6 @@
 """Between text and token ids."""
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -94,7 +93,8 @@ class Tokenizer:
             self.wrapped.decode(np.array(part), skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for part in (before, before + ids)
         )
-        return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (characters are meant)
+        differences = (index for index, (old, new) in enumerate(zip(start, whole, strict=False)) if old != new)
+        return whole[next(differences, len(start)) :]
 
 
 def check_conversation(conversation: Any) -> None:
