@@ -141,6 +141,7 @@ def test_a_killed_run_resumes_to_the_same_weights(model, tmp_path):
 def test_ctrl_c_saves_its_step_and_the_run_resumes_on_the_same_captures(model, finished, tmp_path, monkeypatch, caplog):
     texts, out = shutil.copytree(finished[0] / "answers", tmp_path / "texts"), tmp_path / "out"
     options, add = {"captures": texts, "steps": 7, **SMALL}, Metrics.add
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
     def interrupt(self, flight, share):
         if flight.row["step"] == 3:
