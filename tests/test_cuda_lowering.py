@@ -34,7 +34,7 @@ def test_attention(new, dim, page_size, window, card):
 def test_attention_over_host_memory(new, kernel):
     pool = jnp.zeros((1, 16, 2, 128, 128), jnp.bfloat16)
     pool = jax.device_put(pool, pool.sharding.with_memory_kind("pinned_host"))
-    cache, table = HostKVCache((pool,), (pool,), block=256), PageTable(jnp.arange(16)[None], jnp.array([600]))
+    cache, table = HostKVCache((pool,), (pool,), block=256), PageTable.consecutive([16]).advance(jnp.array([600]))
     qkv = [jnp.zeros((1, new, heads, 128), jnp.bfloat16) for heads in (32, 2, 2)]
     text = lower(lambda cache: cache.attend_and_write(table, 0, *qkv), cache)
     assert kernel in text and "pinned_host" in text
