@@ -10,7 +10,7 @@ from dflash_jax.analysis.bench_report import BenchReport, Call, Measurement
 from dflash_jax.analysis.workload import Batch, Workload
 from dflash_jax.drafters import Drafter, NGram
 from dflash_jax.engine import Engine
-from dflash_jax.engine.engine import Prompt
+from dflash_jax.engine.intake import Prompt
 from dflash_jax.engine.text import Conversation
 from dflash_jax.sampling import CoinRule, SamplingParams
 from pallas_kernels import Int8

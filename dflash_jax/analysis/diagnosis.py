@@ -13,7 +13,7 @@ from jax import Array, lax
 from dflash_jax import checks
 from dflash_jax.analysis.recording import Chunk, offloads, prefill, record
 from dflash_jax.engine import Engine
-from dflash_jax.engine.engine import Prompt
+from dflash_jax.engine.intake import Prompt
 from dflash_jax.engine.text import Conversation
 from dflash_jax.models.llama import Llama
 from pallas_kernels.merge import merge_pair

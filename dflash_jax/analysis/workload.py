@@ -7,7 +7,7 @@ from typing import Any, Self
 from dflash_jax import checks
 from dflash_jax.decoding.state import pages_needed
 from dflash_jax.engine import Engine
-from dflash_jax.engine.engine import Prompt
+from dflash_jax.engine.intake import Prompt
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.text import Conversation
 from dflash_jax.sampling import SamplingParams

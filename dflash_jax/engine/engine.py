@@ -1,45 +1,35 @@
 """The front door: prompts in, completions out."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
 import logging
 import os
-import time
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-import numpy as np
 from jax.typing import DTypeLike
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.capture import Capture, Header
-from dflash_jax.decoding.state import check_negative
 from dflash_jax.drafters import Drafter, NGram, load_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
-from dflash_jax.engine.grammar import Grammars
+from dflash_jax.engine.intake import Intake, Negatives, Params, Prompt
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import TreeOption
 from dflash_jax.engine.recorder import Recorder
 from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
-from dflash_jax.engine.text import Conversation, Text, Tokenizer
-from dflash_jax.engine.transcript import Transcript
+from dflash_jax.engine.text import Conversation, Tokenizer
 from dflash_jax.models import Target, fingerprint, load_target, pack_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
 from pallas_kernels import Implementation
 from pallas_kernels.best_first import MAX_NODES
-
-type Prompt = str | Sequence[int]
-type Params = SamplingParams | Sequence[SamplingParams] | None
-type Negatives = Sequence[Prompt | Conversation | None] | None
 
 
 class Engine:
@@ -127,10 +117,7 @@ class Engine:
             host_tokens=host_tokens,
             offload_block=offload_block,
         )
-        vocab_size, eos = len(target.embedding), self.generation_config.get("eos_token_id")
-        eos = [] if eos is None else eos if isinstance(eos, list) else [eos]
-        self._eos = [checks.integer("the model's eos_token_id", token, 0, vocab_size - 1) for token in eos]
-        self._real_tokens = self.tokenizer.size if self.tokenizer else None
+        self._intake = Intake(self.tokenizer, self.generation_config, self.limits, len(target.embedding))
         self._models: tuple[Target, Drafter] | None = target, drafter
         self._news: dict[Request, None] = {}
         self._runner = Runner(
@@ -139,8 +126,8 @@ class Engine:
             accept_rule,
             self.limits,
             self.tree,
-            eos_token_ids=self._eos,
-            real_tokens=self._real_tokens,
+            eos_token_ids=self._intake.eos,
+            real_tokens=self._intake.real_tokens,
             implementation=implementation,
         )
 
@@ -203,7 +190,7 @@ class Engine:
             progress: Whether to show a bar. By default a terminal or notebook gets one, once several prompts take long.
         """
         call = Call(on_token, cancelled, progress)
-        return self._complete(call, self._requests(prompts, params, negative_prompts, self._prepare), capture)
+        return self._complete(call, self._requests(prompts, params, negative_prompts, self._intake.prepare), capture)
 
     def chat(
         self,
@@ -218,7 +205,7 @@ class Engine:
         **options: Any,
     ) -> list[Completion]:
         """`generate` for lists of messages. `options`, such as `enable_thinking=False`, go to the chat template."""
-        call, render = Call(on_token, cancelled, progress), functools.partial(self._render, **options)
+        call, render = Call(on_token, cancelled, progress), functools.partial(self._intake.render, **options)
         return self._complete(call, self._requests(conversations, params, negative_prompts, render), capture)
 
     def stream(
@@ -230,8 +217,8 @@ class Engine:
         **options: Any,
     ) -> Stream:
         """Pieces of text as they come, for a raw prompt, or for a conversation with its template `options`."""
-        self._require_tokenizer()
-        [request] = self._requests([prompt], params, [negative_prompt], functools.partial(self._prepare, **options))
+        self._intake.require_tokenizer()
+        request = self._request(prompt, params, negative_prompt, options)
         return Stream(self._runner, request)
 
     def submit(
@@ -243,7 +230,7 @@ class Engine:
         **options: Any,
     ) -> Request:
         """Checks and queues a raw prompt, or a conversation with its template `options`. `step` does the work."""
-        [request] = self._requests([prompt], params, [negative_prompt], functools.partial(self._prepare, **options))
+        request = self._request(prompt, params, negative_prompt, options)
         self._runner.submit([request], self._news)
         return request
 
@@ -271,7 +258,7 @@ class Engine:
 
     def encode(self, prompt: Prompt | Conversation, /, **options: Any) -> Sequence[int]:
         """The ids of a raw prompt, or of a conversation with its template `options`."""
-        return self._encode([self._prepare(prompt, **options)])[0]
+        return self._intake.encode([self._intake.prepare(prompt, **options)])[0]
 
     def warmup(
         self,
@@ -290,7 +277,7 @@ class Engine:
         )
         budget = self.generation_config.get("max_new_tokens") or SamplingParams.max_new_tokens
         [params] = one_each(params or SamplingParams(max_new_tokens=budget), 1)
-        like = self._request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
+        like = self._intake.request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
         like.recorder = self._recorder(capture)
         self._runner.warmup(like, checks.integer("batch", batch, 1), longest, params.max_new_tokens)
 
@@ -323,75 +310,14 @@ class Engine:
             raise RuntimeError("this engine is closed")
         return self._models
 
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._require_tokenizer(), len(self.target.embedding), self._eos)
-
-    def _require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError("this model has no tokenizer.json, so it works with token ids only")
-        return self.tokenizer
-
-    def _render(self, conversation: Any, /, **options: Any) -> Text:
-        return self._require_tokenizer().render(conversation, self.limits.max_context, options)
-
-    def _prepare(self, prompt: Any, /, **options: Any) -> Any:
-        """A checked `Text`, or else the ids as they came."""
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            return self._render(prompt, **options)
-        if options:
-            raise ValueError(f"template options ({', '.join(options)}) need a conversation, not a raw prompt")
-        return self._require_tokenizer().checked(prompt, self.limits.max_context) if isinstance(prompt, str) else prompt
-
-    def _encode(self, prepared: list[Any]) -> list[Any]:
-        return self.tokenizer.encode(prepared) if self.tokenizer else prepared
-
     def _requests(
         self, prompts: Sequence[Any], params: Params, negatives: Negatives, prepare: Callable[[Any], Any]
     ) -> list[Request]:
-        """Checks every request before any runs."""
-        started = time.perf_counter()
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized):
-            raise ValueError(f"expected a list of prompts, not one {type(prompts).__name__}")
-        negatives = [None] * len(prompts) if negatives is None else negatives
-        if isinstance(negatives, str | Mapping) or not isinstance(negatives, Sized) or len(negatives) != len(prompts):
-            raise ValueError(f"negative_prompts must be a list with an entry for each of the {len(prompts)} prompts")
-        if params is None:
-            params = SamplingParams.from_generation_config(self.generation_config)
-        params = one_each(params, len(prompts))
-        if all(each.guidance_scale == 1 for each in params) and any(each is not None for each in negatives):
-            raise ValueError("a negative prompt has no effect without a guidance_scale other than 1")
+        self._require_models()
+        return self._intake.requests(prompts, params, negatives, prepare)
 
-        def about(index: int) -> contextlib.AbstractContextManager[None]:
-            return checks.about(f"prompts[{index}]: " if len(prompts) > 1 else "")
-
-        prepared, requests = [], []
-        for index in range(len(prompts)):
-            with about(index):
-                prepared.append(prepare(prompts[index]))
-                with checks.about("negative prompt: "):
-                    prepared.append(None if negatives[index] is None else prepare(negatives[index]))
-        for index, (ids, negative) in enumerate(itertools.batched(self._encode(prepared), 2)):
-            with about(index):
-                requests.append(self._request(ids, params[index].seeded(), negative, started))
-        return requests
-
-    def _request(self, ids: Any, params: SamplingParams, negative: Any, started: float = 0.0) -> Request:
-        limits, vocab_size = self.limits, len(self.target.embedding)
-        params.check(vocab_size, self._real_tokens)
-        if params.stop and (special := self._require_tokenizer().special_stops(params.stop)):
-            params = dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, *special])
-        prompt = checks.prompt(ids, params.max_new_tokens, vocab_size).astype(np.int32)
-        negative = check_negative(negative, params, vocab_size, None).astype(np.int32)
-        limits.check_room(len(prompt), params.max_new_tokens, len(negative))
-        return Request(
-            prompt,
-            params,
-            negative if len(negative) else None,
-            self._grammars.of(params) if params.has_grammar else None,
-            Transcript(self.tokenizer, prompt, params.stop) if self.tokenizer else None,
-            started,
-        )
+    def _request(self, prompt: Any, params: SamplingParams | None, negative: Any, options: dict[str, Any]) -> Request:
+        return self._requests([prompt], params, [negative], functools.partial(self._intake.prepare, **options))[0]
 
     def _recorder(self, capture: Source | Capture | None) -> Recorder | None:
         if capture is None:
