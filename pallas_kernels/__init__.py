@@ -1,6 +1,7 @@
 """Array operations for speculative decoding, each with a Pallas Triton kernel and an XLA reference."""
 
 from pallas_kernels.backend import Implementation
+from pallas_kernels.convolve import convolve
 from pallas_kernels.int8 import Int8
 from pallas_kernels.linear import linear, linear_parts
 from pallas_kernels.merge import merge_attention
@@ -20,6 +21,7 @@ __all__ = [
     "Packed",
     "Weight",
     "add_and_norm",
+    "convolve",
     "draw_tokens",
     "kept_scores",
     "linear",

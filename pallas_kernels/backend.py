@@ -78,6 +78,13 @@ def launch(
     )
 
 
+def with_gradient_of[Result](reference: Callable[..., Result], fast: Callable[..., Result]) -> Callable[..., Result]:
+    """`fast`, differentiated as `reference`, which must compute the same function of the same arrays."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda arrays, tangents: (function(*arrays), jax.jvp(reference, arrays, tangents)[1]))
+    return function
+
+
 def block_size(size: int, limit: int) -> int:
     """The least legal block that covers `size`, or `limit` if that is smaller."""
     return min(max(pl.next_power_of_2(size), MIN_BLOCK), limit)

@@ -1,6 +1,7 @@
 """A linear layer with its neighbours fused in: an RMS norm before it, and a bias, a SiLU gate or a residual after."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def linear(
     residual = None if residual is None else residual.reshape(-1, size)
     if (tiles := choose_tiles(x.inputs, weight, "gated" if gated else "plain", implementation)) is None:
         return _reference(x, residual, eps, gated, dtype).reshape(shape)
-    return _triton(x.for_kernel(eps), residual, eps, gated, dtype, tiles).reshape(shape)
+    return _differentiable(x, residual, eps, gated, dtype, tiles).reshape(shape)
 
 
 def linear_parts(
@@ -59,13 +60,23 @@ def linear_parts(
     x = Product.of(inputs, weight, None, bias)
     (rows, fan_in), plain = x.inputs.shape, isinstance(weight, Array) and bias is None
     if (tiles := choose_tiles(x.inputs, weight, "split", implementation)) is not None:
-        parts = _triton(x, None, 0.0, False, jnp.float32, tiles)
+        parts = _differentiable(x, None, 0.0, False, jnp.float32, tiles)
     elif plain and backend.on_gpu() and rows in _XLA_SPLIT_ROWS and fan_in % 2 == 0:
         halves = (each.reshape(len(each), 2, -1) for each in (x.inputs, x.weight))
         parts = jnp.einsum("rsi,osi->sro", *halves, precision=backend.precision(inputs.dtype))
     else:
         parts = _reference(x, None, 0.0, False, inputs.dtype)
     return parts.reshape(-1, *inputs.shape[:-1], weight.shape[0])
+
+
+def _differentiable(x: Product, residual: Array | None, eps: float, gated: bool, dtype: Any, tiles: Tiles) -> Array:
+    def reference(x: Product, residual: Array | None) -> Array:
+        return jnp.pad(_reference(x, residual, eps, gated, dtype)[None], ((0, tiles.splits - 1), (0, 0), (0, 0)))
+
+    def kernel(x: Product, residual: Array | None) -> Array:
+        return _triton(x.for_kernel(eps), residual, eps, gated, dtype, tiles)
+
+    return backend.with_gradient_of(reference, kernel)(x, residual)
 
 
 def _finish(parts: list[Array], residual: Array | None, dtype: DTypeLike) -> Array:

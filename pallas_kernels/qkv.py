@@ -35,14 +35,25 @@ def project_qkv(
     members, rest = divmod(weight.shape[0], kv_heads * dim)
     if rest or members < 3:
         raise ValueError(f"{weight.shape[0]} outputs are not the queries, keys and values of {kv_heads} heads of {dim}")
-    tiles = choose_tiles(x.inputs, weight, "rotated", implementation)
+    rotation, tiles = (
+        Rotation.of(cos, sin, head_gains, rows, dim),
+        choose_tiles(x.inputs, weight, "rotated", implementation),
+    )
+
+    def apart(x: Product, rotation: Rotation) -> tuple[Array, ...]:
+        qkv = linear(x.inputs, x.weight, gain=x.gain, eps=eps, bias=x.bias, implementation=implementation)
+        qkv, (cos, sin, gains) = qkv.reshape(-1, kv_heads, members, dim), rotation
+        return rotate_qkv(qkv, cos, sin, gains=gains, eps=eps, implementation=implementation)
+
     # A norm needs a whole head in one program, and a large head's tiles would not fit.
     if tiles is None or dim not in (32, 64, 128):
-        qkv = linear(inputs, weight, gain=gain, eps=eps, bias=bias, implementation=implementation)
-        qkv = qkv.reshape(*rows, kv_heads, members, dim)
-        return rotate_qkv(qkv, cos, sin, gains=head_gains, eps=eps, implementation=implementation)
-    x, rotation = x.for_kernel(eps), Rotation.of(cos, sin, head_gains, rows, dim)
-    return split_heads(_triton(x, rotation, kv_heads, eps, _fit_head(tiles, dim, head_gains is not None)), rows)
+        return split_heads(apart(x, rotation), rows)
+
+    def fused(x: Product, rotation: Rotation) -> tuple[Array, ...]:
+        flat = _triton(x.for_kernel(eps), rotation, kv_heads, eps, _fit_head(tiles, dim, head_gains is not None))
+        return split_heads(flat, [len(x.inputs)])
+
+    return split_heads(backend.with_gradient_of(apart, fused)(x, rotation), rows)
 
 
 def _fit_head(tiles: Tiles, dim: int, whole: bool) -> Tiles:

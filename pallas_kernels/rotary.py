@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -28,27 +28,38 @@ class Rotation(NamedTuple):
         if not cos.shape == sin.shape == (*rows, dim // 2):
             raise ValueError(f"cos and sin must have shape {(*rows, dim // 2)}, not {cos.shape} and {sin.shape}")
         checks.shapes(gains=(gains, (2, dim)))
+        cos, sin = lax.stop_gradient((cos, sin))
         return cls(cos.reshape(-1, dim // 2), sin.reshape(-1, dim // 2), gains)
+
+    def read(self, rows: Any, present: Array, member: Array, group: int, sides: list) -> tuple[Array, Array, Any]:
+        """In a kernel: the cosines, the sines, and any gains for each side of one head."""
+        cos, sin = (backend.load(ref.at[rows, sides[0]], present) for ref in (self.cos, self.sin))
+        if self.gains is None:
+            return cos, sin, None
+        return cos, sin, [self.gains[(member >= group).astype(jnp.int32), side][None, :] for side in sides]
 
     def storer(
         self, refs: Sequence[Ref], rows: Any, has_row: Array, kv_head: Array, member: Array, sides: list, eps: float
     ) -> Callable[[list[Array]], None]:
         """In a kernel: loads what one head needs now, and returns a function that turns and stores its two sides."""
-        queries_ref, keys_ref, values_ref = refs
-        (_, _, group, dim), present = queries_ref.shape, has_row[:, None]
-        cos, sin = (backend.load(ref.at[rows, sides[0]], present) for ref in (self.cos, self.sin))
-        gains = None
-        if self.gains is not None:
-            gains = [self.gains[(member >= group).astype(jnp.int32), side][None, :] for side in sides]
+        (_, _, group, dim), present = refs[0].shape, has_row[:, None]
+        cos, sin, gains = self.read(rows, present, member, group, sides)
 
         def store(halves: list[Array]) -> None:
             for side, plain, turned in zip(sides, halves, _turn(halves, gains, cos, sin, eps, dim), strict=True):
-                result = jnp.where(member > group, plain, turned).astype(keys_ref.dtype)
-                backend.store(queries_ref.at[rows, kv_head, member, side], result, mask=present & (member < group))
-                backend.store(keys_ref.at[rows, kv_head, side], result, mask=present & (member == group))
-                backend.store(values_ref.at[rows, kv_head, side], result, mask=present & (member > group))
+                result = jnp.where(member > group, plain, turned).astype(refs[0].dtype)
+                for ref, own in _homes(refs, rows, kv_head, member, side):
+                    backend.store(ref, result, mask=present & own)
 
         return store
+
+
+def _homes(refs: Sequence[Ref], rows: Any, kv_head: Array, member: Array, side: Any) -> Iterator[tuple[Ref, Array]]:
+    """A head's place among the queries, the keys and the values, each with whether it belongs there."""
+    (queries_ref, keys_ref, values_ref), group = refs, refs[0].shape[2]
+    yield queries_ref.at[rows, kv_head, member, side], member < group
+    yield keys_ref.at[rows, kv_head, side], member == group
+    yield values_ref.at[rows, kv_head, side], member > group
 
 
 def rotate_qkv(
@@ -63,7 +74,7 @@ def rotate_qkv(
     """Queries, keys and values from a projection that holds each KV head's queries, then its key, then its value.
 
     `gains` are those of the query and key RMS norms, if the model has them. Channel j turns with channel
-    j + dim / 2. The arithmetic is float32.
+    j + dim / 2. The arithmetic is float32, and the angles count as constants in a gradient.
     """
     *rows, kv_heads, members, dim = qkv.shape
     rotation = Rotation.of(cos, sin, gains, rows, dim)
@@ -94,26 +105,88 @@ def _reference(qkv: Array, rotation: Rotation, eps: float) -> tuple[Array, ...]:
     return turned[:, :, :-1], turned[:, :, -1], qkv[:, :, -1]
 
 
-def _kernel(qkv_ref: Ref, rotation: Rotation, *output_refs: Ref, block_rows: int, eps: float) -> None:
-    """One head of a block of rows."""
-    size, _, _, dim = qkv_ref.shape
-    member, kv_head = pl.program_id(1), pl.program_id(2)
+def _place(qkv_ref: Ref, block_rows: int) -> tuple[Any, Array, Array, Array, list]:
+    """A program takes one head of a block of rows: those, which of them exist, its KV head, member and two sides."""
+    (size, _, _, dim), member, kv_head = qkv_ref.shape, pl.program_id(1), pl.program_id(2)
     rows, has_row = backend.block(pl.program_id(0), block_rows, size)
-    sides = [pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)]
+    return rows, has_row, kv_head, member, [pl.ds(0, dim // 2), pl.ds(dim // 2, dim // 2)]
+
+
+def _kernel(qkv_ref: Ref, rotation: Rotation, *output_refs: Ref, block_rows: int, eps: float) -> None:
+    rows, has_row, kv_head, member, sides = _place(qkv_ref, block_rows)
     store = rotation.storer(output_refs, rows, has_row, kv_head, member, sides, eps)
     store([backend.load(qkv_ref.at[rows, kv_head, member, side], has_row[:, None]) for side in sides])
 
 
-@jax.jit(static_argnames="eps")
-def _triton(qkv: Array, rotation: Rotation, eps: float) -> tuple[Array, ...]:
-    size, kv_heads, members, dim = qkv.shape
-    backend.check_head_size(dim)
+def _gradient_kernel(
+    qkv_ref: Ref, rotation: Rotation, cotangent_refs: Any, *refs: Ref, block_rows: int, eps: float
+) -> None:
+    """It also writes the program's share of the gains' gradient."""
+    rows, has_row, kv_head, member, sides = _place(qkv_ref, block_rows)
+    (_, _, members, dim), present, (gradient_ref, share_ref) = qkv_ref.shape, has_row[:, None], refs
+    cos, sin, gains = rotation.read(rows, present, member, members - 2, sides)
+
+    def cotangent(side: Any) -> Array:
+        each = (backend.load(ref, present & own) for ref, own in _homes(cotangent_refs, rows, kv_head, member, side))
+        return functools.reduce(jnp.add, each).astype(jnp.float32)
+
+    halves = [backend.load(qkv_ref.at[rows, kv_head, member, side], present).astype(jnp.float32) for side in sides]
+    gains = gains and [jnp.broadcast_to(gain.astype(jnp.float32), halves[0].shape) for gain in gains]
+    cotangents = [cotangent(side) for side in sides]
+    of_halves, of_gains = jax.vjp(functools.partial(_turn, cos=cos, sin=sin, eps=eps, dim=dim), halves, gains)[1](
+        cotangents
+    )
+    for index, side in enumerate(sides):
+        result = jnp.where(member == members - 1, cotangents[index], of_halves[index]).astype(gradient_ref.dtype)
+        backend.store(gradient_ref.at[rows, kv_head, member, side], result, mask=present)
+        if of_gains:
+            share_ref[member, pl.program_id(0), kv_head, side] = of_gains[index].sum(axis=0)
+
+
+def _grid(qkv: Array) -> tuple[int, tuple[int, int, int]]:
+    size, kv_heads, members, _ = qkv.shape
     block_rows = backend.block_size(size // 16, 64)
+    return block_rows, (pl.cdiv(size, block_rows), members, kv_heads)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _triton(qkv: Array, rotation: Rotation, eps: float) -> tuple[Array, ...]:
+    return _forward(qkv, rotation, eps)
+
+
+@jax.jit(static_argnames="eps")
+def _forward(qkv: Array, rotation: Rotation, eps: float) -> tuple[Array, ...]:
+    (size, kv_heads, members, dim), (block_rows, grid) = qkv.shape, _grid(qkv)
+    backend.check_head_size(dim)
     keys = jax.ShapeDtypeStruct((size, kv_heads, dim), qkv.dtype)
     return backend.launch(
         functools.partial(_kernel, block_rows=block_rows, eps=eps),
         (jax.ShapeDtypeStruct((size, kv_heads, members - 2, dim), qkv.dtype), keys, keys),
         name="rotate_qkv",
-        grid=(pl.cdiv(size, block_rows), members, kv_heads),
+        grid=grid,
         warps=4,
     )(qkv, rotation)
+
+
+@jax.jit(static_argnums=0)
+def _backward(eps: float, saved: tuple[Array, Rotation], cotangents: tuple[Array, ...]) -> tuple[Array, Rotation]:
+    qkv, rotation = saved
+    (_, kv_heads, members, dim), (block_rows, grid) = qkv.shape, _grid(qkv)
+    of_qkv, shares = backend.launch(
+        functools.partial(_gradient_kernel, block_rows=block_rows, eps=eps),
+        (
+            jax.ShapeDtypeStruct(qkv.shape, qkv.dtype),
+            jax.ShapeDtypeStruct((members, grid[0], kv_heads, dim), "float32"),
+        ),
+        name="rotate_qkv_gradient",
+        grid=grid,
+        warps=4,
+    )(qkv, rotation, cotangents)
+    if rotation.gains is None:
+        return of_qkv, Rotation(None, None, None)
+    by_member = shares.sum(axis=(1, 2))
+    of_gains = jnp.stack([by_member[:-2].sum(axis=0), by_member[-2]])
+    return of_qkv, Rotation(None, None, of_gains.astype(rotation.gains.dtype))
+
+
+_triton.defvjp(lambda qkv, rotation, eps: (_forward(qkv, rotation, eps), (qkv, rotation)), _backward)

@@ -19,7 +19,7 @@ from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.running_softmax import NO_SCORE, RunningSoftmax
 
-_LARGEST_TILE, _REFERENCE_ROWS = 128, 512
+_LARGEST_TILE, _REFERENCE_ROWS = 64, 512
 
 
 class _Operands(NamedTuple):
@@ -95,12 +95,9 @@ def _reference(x: _Operands) -> Array:
     return lax.map(attend, (x.queries, x.spans.T), batch_size=_REFERENCE_ROWS)
 
 
-def _choose_tiles(x: _Operands) -> tuple[_Tiles, _Tiles]:
-    """For programs that own some queries, and for those that own some keys."""
-    dim = x.keys.shape[2]
-    if x.keys.dtype == jnp.float32 or dim > 128 or backend.small_shared_memory():
-        return _Tiles(32, 32, 4, 1), _Tiles(32, 32, 4, 1)
-    return _Tiles(128, 64, 8, 3) if dim > 64 else _Tiles(64, 64, 4, 3), _Tiles(64, 64, 4, 2)
+def _choose_tiles(x: _Operands) -> _Tiles:
+    cramped = x.keys.dtype == jnp.float32 or x.keys.shape[2] > 128 or backend.small_shared_memory()
+    return _Tiles(32, 32, 4, 1) if cramped else _Tiles(64, 64, 4, 2)
 
 
 def _key_tiles(spans: Array, tiles: _Tiles) -> Array:
@@ -211,7 +208,7 @@ def _triton(x: _Operands) -> Array:
 
 @jax.jit
 def _forward(x: _Operands) -> tuple[Array, tuple[_Operands, Array, Array]]:
-    tiles, _ = _choose_tiles(x)
+    tiles = _choose_tiles(x)
     outputs = x.queries, jax.ShapeDtypeStruct(x.queries.shape[1::-1], jnp.float32)
     run = _launch(_forward_kernel, outputs, "span_attention", x.queries, tiles.queries, tiles)
     output, lse = run(x, _key_tiles(x.spans, tiles))
@@ -221,12 +218,12 @@ def _forward(x: _Operands) -> tuple[Array, tuple[_Operands, Array, Array]]:
 @jax.jit
 def _backward(saved: tuple[_Operands, Array, Array], cotangent: Array) -> tuple[_Operands]:
     x, output, lse = saved
-    by_queries, by_keys = _choose_tiles(x)
+    tiles = _choose_tiles(x)
     back = _Backward(cotangent, lse, (output.astype(jnp.float32) * cotangent).sum(axis=-1).T)
-    of_queries = _launch(_queries_kernel, x.queries, "span_queries_gradient", x.queries, by_queries.queries, by_queries)
-    of_keys = _launch(_keys_kernel, (x.keys, x.values), "span_keys_gradient", x.keys, by_keys.keys, by_keys)
-    queries = of_queries(x, _key_tiles(x.spans, by_queries), back)
-    keys, values = of_keys(x, _query_tiles(x, by_keys), back)
+    of_queries = _launch(_queries_kernel, x.queries, "span_queries_gradient", x.queries, tiles.queries, tiles)
+    of_keys = _launch(_keys_kernel, (x.keys, x.values), "span_keys_gradient", x.keys, tiles.keys, tiles)
+    queries = of_queries(x, _key_tiles(x.spans, tiles), back)
+    keys, values = of_keys(x, _query_tiles(x, tiles), back)
     return (_Operands(queries, keys, values, None),)
 
 

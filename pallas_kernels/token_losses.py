@@ -16,7 +16,7 @@ from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.running_softmax import NO_SCORE
 
 # A program reads its row again from L2, so the programs at work must be few and large.
-_BLOCK, _WARPS = 8192, 16
+_BLOCK, _WARPS = 16384, 16
 
 
 class Mix(NamedTuple):

@@ -80,7 +80,7 @@ def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
         assert f'name = "{kernel}"' in text
 
 
-@pytest.mark.parametrize("family, mix", [("dflash", (1, 0, 0)), ("dspark", (0.1, 0.2, 1.8))])
+@pytest.mark.parametrize("family, mix", [("dflash2", (1, 0, 0)), ("dspark", (0.1, 0.2, 1.8))])
 def test_a_training_step_takes_its_kernels(target, family, mix):
     target = jax.tree.map(lambda x: x.astype(jnp.bfloat16), target)
     drafter = training.starting_drafter(target, training.Recipe(family=family, layers=1))
@@ -93,4 +93,5 @@ def test_a_training_step_takes_its_kernels(target, family, mix):
         return training.train_step(state, target, lesson, 0.1, training.Objective(*mix))
 
     text = lower(step, target, drafter, batch)
-    assert all(f'name = "{kernel}"' in text for kernel in ("span_attention", "span_keys_gradient", "token_losses"))
+    kernels = ["span_attention", "span_keys_gradient", "token_losses", "add_and_norm_gradient", "rotate_qkv_gradient"]
+    assert all(f'name = "{kernel}"' in text for kernel in kernels + ["convolve_gradient"] * (family == "dflash2"))

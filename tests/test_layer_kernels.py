@@ -1,9 +1,11 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Int8, Packed, add_and_norm, linear, linear_parts, project_qkv, rotate_qkv
+from pallas_kernels import Int8, Packed, add_and_norm, convolve, linear, linear_parts, project_qkv, rotate_qkv
 from tests.doubles import relative_error
 
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}
@@ -180,3 +182,64 @@ def test_rotate_qkv(implementation, dtype, group, dim, norms):
     assert relative_error(queries, turned(wide[:, :, :, :-2].reshape(3, 7, -1, dim), wide_gains[0])) < TOLERANCE[dtype]
     assert relative_error(keys, turned(wide[:, :, :, -2], wide_gains[1])) < TOLERANCE[dtype]
     np.testing.assert_array_equal(values, qkv[:, :, :, -1])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("rows", "size", "groups", "channels"), [(16, 2, 8, 16), (7, 3, 5, 6), (1, 2, 1, 16)])
+def test_convolve_mixes_each_row_with_those_above_it(implementation, dtype, rows, size, groups, channels):
+    shapes = (6, rows, groups * channels), (2, size, groups * channels), (6, rows, 2, size, groups)
+    arrays, (x, base, changes) = normal(dtype, *shapes)
+    expected = np.zeros_like(x)
+    for row in range(rows):
+        for back in range(min(size, row + 1)):
+            expected[:, row] += (base[1, back] + changes[:, row, 1, back].repeat(channels, -1)) * x[:, row - back]
+    assert relative_error(convolve(*arrays, 1, implementation=implementation), expected) < TOLERANCE[dtype]
+
+
+def turns(rows, dim):
+    angles = np.random.default_rng(1).uniform(0, 7, (rows, dim // 2)).astype(np.float32)
+    return np.cos(angles), np.sin(angles)
+
+
+# A function of some arrays and an implementation, and those arrays' shapes.
+DIFFERENTIABLE = {
+    "linear": (
+        lambda x, weight, gain, bias, **how: linear(x, weight, gain=gain, bias=bias, gated=True, **how),
+        [(19, 100), (70, 100), (100,), (70,)],
+    ),
+    "parts": (lambda *arrays, **how: linear_parts(*arrays, **how).sum(axis=0), [(19, 100), (70, 100)]),
+    "norm": (add_and_norm, [(3, 101, 100), (2, 3, 101, 100), (100,)]),
+    "wide norm": (add_and_norm, [(16, 4100), (1, 16, 4100), (4100,)]),
+    "rotation": (lambda qkv, **how: rotate_qkv(qkv, *turns(21, 16), **how), [(21, 2, 3, 16)]),
+    "normed rotation": (
+        lambda qkv, gains, **how: rotate_qkv(qkv, *turns(37, 64), gains=gains, **how),
+        [(37, 2, 5, 64), (2, 64)],
+    ),
+    "qkv": (
+        lambda x, weight, gains, **how: project_qkv(x, weight, *turns(5, 32), kv_heads=2, head_gains=gains, **how),
+        [(5, 100), (256, 100), (2, 32)],
+    ),
+    "convolution": (functools.partial(convolve, side=0), [(4, 16, 128), (2, 2, 128), (4, 16, 2, 2, 8)]),
+    "odd convolution": (functools.partial(convolve, side=1), [(6, 7, 30), (2, 3, 30), (6, 7, 2, 3, 5)]),
+}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_kernel_has_the_gradient_of_its_reference(name, dtype):
+    function, shapes = DIFFERENTIABLE[name]
+    arrays, _ = normal(dtype, *shapes)
+
+    @jax.jit(static_argnums=1)
+    def gradients(arrays, implementation):
+        def total(arrays):
+            results = jax.tree.leaves(function(*arrays, implementation=implementation))
+            weights, _ = normal(dtype, *(each.shape for each in results))
+            return sum((each * weight[::-1]).sum() for each, weight in zip(results, weights, strict=True))
+
+        return jax.grad(total)(arrays)
+
+    exact = gradients([each.astype(jnp.float32) for each in arrays], "xla")
+    for actual, expected in zip(gradients(arrays, "triton"), exact, strict=True):
+        assert actual.dtype == dtype
+        assert relative_error(actual, np.asarray(expected, float)) < 2 * TOLERANCE[dtype]

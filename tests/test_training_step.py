@@ -190,12 +190,14 @@ def test_steps_lower_the_loss_and_move_every_tensor(target, family, optimizer):
 
 
 def test_the_kernels_give_the_references_gradient(target, dflash):
-    drafter = training.starting_drafter(target, Recipe(), dflash)
-    config = dataclasses.replace(target.decoder.config, implementation="triton")
-    with_kernels, lesson = target.replace(decoder=target.decoder.replace(config=config)), lesson_of(target, drafter)
-    gradient = jax.jit(jax.grad(training.loss), static_argnums=3)
-    ours, wanted = (gradient(drafter, each, lesson, Objective()) for each in (with_kernels, target))
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), ours, wanted)
+    def gradient(implementation):
+        config = dataclasses.replace(target.decoder.config, implementation=implementation)
+        own = target.replace(decoder=target.decoder.replace(config=config))
+        drafter = training.starting_drafter(own, Recipe(family="dflash2"), dflash)
+        slopes = jax.jit(jax.grad(training.loss), static_argnums=3)
+        return jax.tree.leaves(slopes(drafter, own, lesson_of(target, drafter), Objective()))
+
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), gradient("triton"), gradient("xla"))
 
 
 def test_a_very_negative_gate_has_a_gradient(target, dflash):

@@ -14,7 +14,7 @@ from jaxtyping import Float, Float32, Int32
 
 from dflash_jax.attention import KVCache
 from dflash_jax.models.rope import Rope
-from pallas_kernels import Implementation, Weight, add_and_norm, linear, linear_parts, project_qkv, rms_norm
+from pallas_kernels import Implementation, Weight, add_and_norm, convolve, linear, linear_parts, project_qkv, rms_norm
 from pallas_kernels.tiles import launch_bound
 
 # (layer, queries, keys, values) -> output. The caller decides what the rows see: pages, a mask, a window.
@@ -60,15 +60,6 @@ class Convolution(struct.PyTreeNode):
     def sizes(self) -> tuple[int, int]:
         """The rows that are mixed, and the channels in a group."""
         return self.base.shape[1], self.base.size // self.projection.weight.shape[0]
-
-    def __call__(
-        self, side: int, changes: Float[Array, "batch rows changes"], x: Float[Array, "batch rows hidden"]
-    ) -> Float[Array, "batch rows hidden"]:
-        (size, group), (batch, rows, _) = self.sizes, x.shape
-        changes = changes.reshape(batch, rows, 2, size, -1)[:, :, side].repeat(group, axis=-1)
-        kernels, padded = self.base[side].astype(jnp.float32) + changes, jnp.pad(x, ((0, 0), (size, 0), (0, 0)))
-        terms = [kernels[:, :, back] * padded[:, size - back :][:, :rows] for back in range(size)]
-        return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
 class Layer(struct.PyTreeNode):
@@ -154,7 +145,8 @@ class Decoder(struct.PyTreeNode):
         """The sublayer's inputs and gain, and what must be done to its result."""
         if not layer.convolutions:
             return inputs, gain, None
-        convolution = layer.convolutions[sublayer]
-        normed = inputs if gain is None else rms_norm(inputs, gain, self.config.eps)
-        changes = self.project(normed, convolution.projection)
-        return convolution(0, changes, normed), None, functools.partial(convolution, 1, changes)
+        convolution, config = layer.convolutions[sublayer], self.config
+        normed = inputs if gain is None else rms_norm(inputs, gain, config.eps)
+        changes = self.project(normed, convolution.projection).reshape(*inputs.shape[:2], 2, convolution.sizes[0], -1)
+        mix = functools.partial(convolve, base=convolution.base, changes=changes, implementation=config.implementation)
+        return mix(normed, side=0), None, functools.partial(mix, side=1)

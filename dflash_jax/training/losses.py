@@ -13,6 +13,7 @@ from dflash_jax.drafters.transitions import top_columns
 from dflash_jax.models import Llama
 from dflash_jax.training.blocks import context_of, draft_rows, run_blocks
 from dflash_jax.training.lessons import Lesson, logit_rows, project
+from pallas_kernels import backend
 from pallas_kernels.token_losses import Mix, token_losses
 
 
@@ -60,9 +61,8 @@ def loss(drafter: DFlash, target: Llama, lesson: Lesson, objective: Objective) -
 
     def chunk_loss(successors: Array | None, trained: Any, fixed: Any) -> tuple[Array, Any]:
         (states, queries), (rows, columns, weights) = trained, fixed
-        logits = drafter.capped(project(states, head))
+        logits = _logits(drafter, states, head, queries, successors)
         candidates = top_columns(lax.stop_gradient(logits), top_k)[1] if top_k else None
-        logits = logits if successors is None else logits + project(queries, successors)
         wanted = project(lesson.final[rows], _among(target.head, ids)) if objective.soft else None  # type: ignore[index]
         total, acceptance = token_losses(logits, columns, weights, mix, wanted, implementation=implementation)
         return total, (acceptance, candidates)
@@ -77,6 +77,22 @@ def loss(drafter: DFlash, target: Llama, lesson: Lesson, objective: Objective) -
         odds = drafter.confidence_logits(previous, states)
         total += (weights * (jax.nn.softplus(odds) - acceptance * odds)).sum()
     return total
+
+
+def _logits(drafter: DFlash, states: Array, head: Any, queries: Any, successors: Array | None) -> Array:
+    """With a Markov head's gains, if there are `successors`."""
+
+    def apart(states: Array, head: Array, queries: Array, successors: Array) -> Array:
+        return drafter.capped(project(states, head)) + project(queries, successors)
+
+    def joined(states: Array, head: Array, queries: Array, successors: Array) -> Array:
+        """One product writes the logits once, where two and their sum would pass over them five times."""
+        return project(jnp.hstack([states * drafter.config.logit_scale, queries]), jnp.hstack([head, successors]))
+
+    if successors is None:
+        return drafter.capped(project(states, head))
+    markov = apart if drafter.config.logit_cap else backend.with_gradient_of(apart, joined)
+    return markov(states, head, queries, successors)
 
 
 def _among(table: Any, ids: Array | None) -> Array:

@@ -27,7 +27,7 @@ _LAYERS, _BLOCK_SIZE = 5, 16
 def starting_drafter(
     target: Llama, recipe: Recipe, init: DFlash | None = None, tokenizer: Tokenizer | None = None
 ) -> DFlash:
-    """Its layers run on XLA, so they can be differentiated. The tokenizer only helps to choose a mask token."""
+    """The tokenizer only helps to choose a mask token."""
     options = _new_options(target, recipe, tokenizer) if init is None else drafter_options(init)
     family = recipe.family or options["family"]
     if family != options["family"] and options["family"] != "dflash":
@@ -49,7 +49,7 @@ def starting_drafter(
     options = FAMILY_KEYS[family] | options | {"family": family}
     options["block_size"] = recipe.block_size or options["block_size"]
     tensors = _Tensors({} if init is None else _tensors_of(init), target.embedding.dtype, recipe.seed)
-    drafter = assemble(options, lambda dtype: cast(Tensors, tensors), target, "xla")
+    drafter = assemble(options, lambda dtype: cast(Tensors, tensors), target, target.decoder.config.implementation)
     return drafter if init is None else drafter.replace(mask_embedding=init.mask_embedding)
 
 
