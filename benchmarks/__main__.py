@@ -14,8 +14,8 @@ GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_c
 GPU_SUITES += ["training", "real", "fidelity", "throughput", "needles", "acceptance", "trained"]
 # The files that each suite on a real model must be given.
 NEEDS = dict.fromkeys(("real", "fidelity", "cpu"), ("drafter", "prompts"))
-NEEDS |= dict.fromkeys(("needles", "acceptance"), ("drafter",))
-NEEDS |= {"throughput": ("drafter", "train_prompts"), "trained": ("drafter", "train_prompts", "prompts")}
+NEEDS |= {"needles": ("drafter",), "throughput": ("train_prompts",)}
+NEEDS |= {"trained": ("drafter", "train_prompts", "prompts")}
 # Suites with no peer, and the arguments of each of their processes.
 CASES = {
     "auto_tree": [{}],
@@ -53,10 +53,12 @@ def run_suite(suite, args):
         runs = [run_worker(sys.executable, suite, **case) for case in CASES[suite]]
         return {label: value for run in runs for label, value in run.items()}, {}
     if suite == "throughput":
-        return run_worker(sys.executable, suite, model=args.model, drafter=args.drafter, prompts=args.train_prompts), {}
+        return run_worker(sys.executable, suite, model=args.model, prompts=args.train_prompts), {}
     if suite == "trained":
         return run_worker(sys.executable, suite, drafter=args.drafter, train_prompts=args.train_prompts, **files), {}
-    if suite in ("needles", "acceptance"):
+    if suite == "acceptance":
+        return run_worker(sys.executable, suite, model=args.model), {}
+    if suite == "needles":
         return run_worker(sys.executable, suite, model=args.model, drafter=args.drafter), {}
     if suite in ("real", "fidelity"):
         count = 100 if suite == "real" else 40
@@ -74,7 +76,7 @@ def main():
     parser.add_argument(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="for sampling, and the suites that need --drafter",
+        help="for the suites on a real model",
     )
     parser.add_argument("--drafter", help="a DFlash drafter for the model")
     parser.add_argument("--prompts", help='JSON Lines with a "prompt" on each line')

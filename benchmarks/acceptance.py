@@ -1,4 +1,4 @@
-"""Tokens a round of a drafter's greedy chain beside n-gram's, on prompts of each kind."""
+"""Tokens a round of the bundled drafter's greedy chain beside n-gram's, on prompts of each kind."""
 
 from pathlib import Path
 
@@ -10,20 +10,26 @@ PARAMS = dj.SamplingParams(temperature=0, max_new_tokens=256)
 KINDS = sorted(Path(__file__).with_name("prompts").glob("*.txt"))
 
 
-def served_taus(model, drafter, files):
-    with dj.Engine.from_pretrained(model, drafter=drafter, tree=None) as engine:
-        for file in files:
-            outs = engine.chat(conversations_of(file), PARAMS, progress=False)
-            rounds = [length for out in outs for length in out.accept_lengths]
-            yield sum(rounds) / len(rounds)
+def served_tau(engine, prompts, **options):
+    outs = engine.chat(conversations_of(prompts), PARAMS, progress=False, **options)
+    rounds = [length for out in outs for length in out.accept_lengths]
+    return sum(rounds) / len(rounds)
 
 
-def measure(model, drafter):
-    taus = [list(served_taus(model, each, KINDS)) for each in ("ngram", drafter)]
-    for file, ngram, own in zip(KINDS, *taus, strict=True):
+def chain_engine(model, drafter):
+    return dj.Engine.from_pretrained(model, drafter=drafter, tree=None)
+
+
+def taus_by_kind(model, drafter):
+    with chain_engine(model, drafter) as engine:
+        return [served_tau(engine, file) for file in KINDS]
+
+
+def measure(model):
+    for file, ngram, own in zip(KINDS, taus_by_kind(model, "ngram"), taus_by_kind(model, "auto"), strict=True):
         w.report(f"{file.stem}, n-gram (tokens a round)", ngram)
-        w.report(f"{file.stem}, drafter (tokens a round)", own)
-        w.report(f"{file.stem}, drafter over n-gram", own / ngram)
+        w.report(f"{file.stem}, bundled (tokens a round)", own)
+        w.report(f"{file.stem}, bundled over n-gram", own / ngram)
 
 
 if __name__ == "__main__":

@@ -42,9 +42,9 @@ def warm_engine(model, drafter, conversations, **options):
     return engine
 
 
-def measure(model, drafter, prompts):
+def measure(model, prompts):
     conversations = conversations_of(prompts)
-    for name, choice in {"n-gram": "auto", "plain": None, "DFlash": drafter}.items():
+    for name, choice in {"bundled": "auto", "n-gram": "ngram"}.items():
         with warm_engine(model, choice, conversations) as engine:
             time_file(name, engine, conversations)
             for count in QUEUES if choice == "auto" else ():

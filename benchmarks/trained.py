@@ -7,8 +7,12 @@ import sys
 import tempfile
 import time
 
+import numpy as np
+
 from benchmarks import workloads as w
-from benchmarks.acceptance import served_taus
+from benchmarks.acceptance import chain_engine, served_tau
+from dflash_jax import training
+from dflash_jax.capture import Captures
 
 
 def train(folder, **flags):
@@ -19,16 +23,31 @@ def train(folder, **flags):
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def measure(model, drafter, train_prompts, prompts, recipe=w.TRAINED):
+def replayed_tau(engine, captures):
+    drafter, target, texts = engine.drafter, engine.target, training.Texts.of(Captures(captures), rows=8192)
+    lessons = (training.prepare(target, batch, drafter.taps) for batch in texts.in_order(anchors=64))
+    lengths = np.concatenate([training.accept_lengths(drafter, target, lesson) for lesson in lessons])
+    return float(lengths.sum() / np.count_nonzero(lengths))
+
+
+def train_and_serve(folder, model, train_prompts, prompts, recipe=w.TRAINED):
+    out, started = f"{folder}/drafter", time.perf_counter()
+    report = train(folder, model=model, out=out, prompts=train_prompts, eval_prompts=prompts, **recipe)
+    w.report("train, from launch to exit (s)", time.perf_counter() - started)
+    for name in ("training_seconds", "steps", "texts", "passes", "tau"):
+        w.report(f"train, {name.replace('_', ' ')}", report[name])
+    with chain_engine(model, out) as engine:
+        served = served_tau(engine, prompts, capture=f"{folder}/served")
+        w.report("trained, served (tokens a round)", served)
+        # The report's answers can part from these at a near-tie.
+        w.report("trained, replayed on the served texts (tokens a round)", replayed_tau(engine, f"{folder}/served"))
+    return served
+
+
+def measure(model, drafter, train_prompts, prompts):
     with tempfile.TemporaryDirectory() as folder:
-        out, started = f"{folder}/drafter", time.perf_counter()
-        report = train(folder, model=model, out=out, prompts=train_prompts, eval_prompts=prompts, **recipe)
-        w.report("train, from launch to exit (s)", time.perf_counter() - started)
-        for name in ("training_seconds", "steps", "texts", "passes"):
-            w.report(f"train, {name.replace('_', ' ')}", report[name])
-        [own], [other] = (served_taus(model, each, [prompts]) for each in (out, drafter))
-    w.report("trained, replayed (tokens a round)", report["tau"])
-    w.report("trained, served (tokens a round)", own)
+        own = train_and_serve(folder, model, train_prompts, prompts)
+    other = served_tau(chain_engine(model, drafter), prompts)
     w.report("--drafter, served (tokens a round)", other)
     w.report("trained over --drafter", own / other)
 

@@ -103,7 +103,8 @@ TRAINING = [
     *(Training(family=family) for family in ("dflash", "dflash2", "dspark")),
     *(Training("4B", 1, 3072, 512, True, optimizer) for optimizer in ("adamw", "muon")),
 ]
-TRAINED = {"family": "dspark", "minutes": 5}
+TRAINED = {"minutes": 5, "family": "dflash2", "temperature": 0.4, "learning-rate": 3e-3}
+TRAINED |= {"cross-entropy": 0.1, "total-variation": 1.8}
 CPU_PROMPTS, CPU_TOKENS = 16, 128
 
 VOCAB = QWEN3_4B["vocab_size"]

@@ -13,7 +13,7 @@ class EngineFlags:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id or folder."""
     drafter: str = "auto"
-    """A DFlash hub id or folder, "ngram" or "none". "auto" is n-gram."""
+    """A DFlash hub id or folder, "ngram" or "none". "auto" is the bundled drafter if it fits, or else n-gram."""
     tree: int | Literal["auto", "none"] | None = "auto"
     """Nodes to verify in a round. "auto" chooses round by round, and "none" takes the drafter's own chain."""
     accept_rule: Literal["equal", "coin"] = "equal"

@@ -14,6 +14,7 @@ from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.capture import Capture, Header
 from dflash_jax.drafters import Drafter, NGram, load_drafter
+from dflash_jax.drafters.bundled import default_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
 from dflash_jax.engine.intake import Intake, Negatives, Params, Prompt
@@ -145,7 +146,8 @@ class Engine:
 
         Args:
             model: A Llama, Qwen2 or Qwen3 checkpoint.
-            drafter: A DFlash hub id or folder, "ngram", an object, or None. "auto" is n-gram.
+            drafter: A DFlash hub id or folder, "ngram", an object, or None. "auto" is the bundled drafter for
+                SmolLM2-135M-Instruct, and n-gram for other models.
             dtype: "bfloat16" (the default on a GPU) or "float32", the exact mode.
             implementation: "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
             **options: As for `Engine`.
@@ -156,7 +158,9 @@ class Engine:
         _check_options(**options)
         checkpoint = Checkpoint.of(model)
         target = load_target(checkpoint, dtype=dtype, implementation=implementation)
-        if drafter in ("auto", "ngram"):
+        if drafter == "auto":
+            drafter = default_drafter(target, implementation=implementation)
+        elif drafter == "ngram":
             drafter = NGram()
         elif isinstance(drafter, str | os.PathLike):
             drafter = load_drafter(drafter, target, implementation=implementation)
