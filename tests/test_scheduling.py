@@ -356,3 +356,13 @@ def test_offload_gives_the_resident_tokens_and_rounds(target, dflash, length):
     assert cold.token_ids == warm.token_ids == resident.token_ids
     assert length == 31 or cold.accept_lengths == resident.accept_lengths
     assert warm.cached_tokens > 0
+
+
+def test_the_last_request_may_end_just_as_the_batch_shrinks(schedule, monkeypatch):
+    for name in ("_REBUILD_SECONDS", "_REBUILD_ROW_SECONDS", "_COMPILE_SECONDS"):
+        monkeypatch.setattr(scheduler, name, 0)
+    engine = dj.Engine(COUNTER, max_batch=2)
+    for length in range(3, 30):
+        outs = engine.generate([[0], [7]], [greedy(2), greedy(length)])
+        assert [out.token_ids for out in outs] == [counting([0], 2), counting([7], length)]
+    assert_idle(engine)

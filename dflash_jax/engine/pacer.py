@@ -27,7 +27,8 @@ class Pacer:
 
     def start(self, slots: Sequence[int], among: int) -> None:
         """For requests that join a batch, making `among` in all."""
-        self._accepted[slots], self._unfilled[slots] = _HOPE / among * STRONG_REACH, _HOPE / among
+        if slots:
+            self._accepted[slots], self._unfilled[slots] = _HOPE / among * STRONG_REACH, _HOPE / among
 
     def choose(self, slots: Sequence[int], context: int) -> Stage:
         """For the requests in `slots`, whose lengths sum to `context`."""
