@@ -37,11 +37,11 @@ class Call:
                 if self.cancelled and self.cancelled():
                     runner.cancel(requests)
                 for request in runner.step(news):
-                    ended, output = not request.running, request.output  # Another thread may be stepping.
+                    ended = not request.running  # Before its tokens are read, for another thread may be stepping.
                     if self.on_token:
-                        for token in output[told[request] :]:
+                        for token in request.output[told[request] :]:
                             self.on_token(indices[request], token)
-                        told[request] = len(output)
+                            told[request] += 1
                     if ended:
                         done[request] = request.completion()  # Now, while the device is busy.
                         if request.recorder:

@@ -94,11 +94,12 @@ class Request:
         """Takes the result of some rounds, `counts` tokens from each, up to the token that completes a stop string."""
         if not tokens and status == Status.RUNNING:
             return
-        before, output = len(self.output), self.output + tokens
+        before = len(self.output)
         if self.params.stop and self.transcript:
+            output = self.output + tokens
             ends = range(max(before, self.params.min_new_tokens) + 1, len(output) + (status != Status.STOP))
             if last := next((count for count in ends if self.transcript.stops_at(output, count)), None):
-                output, status = output[:last], Status.STOP
+                tokens, status = output[before:last], Status.STOP
                 counts = np.diff(np.minimum(np.cumsum([0, *counts]), last - before)).tolist()
 
         elapsed = time.perf_counter() - self.started - self.compile_seconds
@@ -107,13 +108,13 @@ class Request:
         elif tokens:
             self.first_token_seconds = elapsed
         if self.params.logprobs:
-            self.logprobs[before:] = logprobs[: len(output) - before]
-        accept_lengths = [*self.accept_lengths, *filter(None, counts)] if before else []
+            self.logprobs[before:] = logprobs[: len(tokens)]
+        lengths, rounds = self.accept_lengths, [*filter(None, counts)] if before else []
         reason = _REASONS.get(status, "error")
-        error = self._cause(status, len(output)) if reason == "error" else None
-        self.news[self] = None
+        error = self._cause(status, before + len(tokens)) if reason == "error" else None
+        self.news[self], end = None, len(lengths)
         # In one statement, which an interrupt cannot split.
-        self.output, self.accept_lengths, self.finish_reason, self.error = output, accept_lengths, reason, error
+        self.output[before:], lengths[end:], self.finish_reason, self.error = tokens, rounds, reason, error
 
     def mark_cancelled(self) -> None:
         if self.running:

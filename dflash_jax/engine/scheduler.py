@@ -192,18 +192,21 @@ class Scheduler:
             return {job: min(n, job.request.params.max_new_tokens) for job, n in outputs if n > job.room}
 
         def short() -> bool:
-            return sum(job.lacking(output) for job, output in needs().items()) > self.pages.free
+            return sum(job.lacking(output) for job, output in needed.items()) > self.pages.free
 
+        needed = needs()
         if short():
             self._read()  # Some may have ended, and the others' needs become exact.
             for job, output in needs().items():
                 if self._overflow and job.outgrows_pool(output):
                     self._overflow.submit(job.request)
                     self._release(job.request)
+            needed = needs()
             while short():
                 self._requeue(next(reversed(self.admitted.values())))
                 self.preemptions += 1
-        for job, output in needs().items():
+                needed = needs()
+        for job, output in needed.items():
             if job.lacking(output):
                 job.cover(output)
                 self.batch.reseat()
