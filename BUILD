@@ -19,6 +19,7 @@ py_library(
 py_library(
     name = "library",
     srcs = glob(["dflash_jax/**/*.py"]),
+    data = glob(["dflash_jax/drafters/smollm2-135m-instruct/*"]),
     imports = ["."],
     deps = [
         ":kernels",

@@ -38,6 +38,8 @@ def runs(drafter):
     return {
         "plain": ({"drafter": None}, {}, 1),
         "n-gram": ({"drafter": "ngram"}, {}, 1),
+        "bundled": ({}, {}, 1),
+        "bundled, chain": ({"tree": None}, {}, 1),
         "DFlash": (dflash, {}, 1),
         "DFlash, chain": (dflash | {"tree": None}, {}, 1),
         **{f"DFlash, {nodes} nodes": (dflash | {"tree": nodes}, {}, 1) for nodes in (16, 32, 64)},

@@ -8,7 +8,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.attention import PageTable
-from dflash_jax.drafters import History, NGram, load_drafter
+from dflash_jax.drafters import History, NGram, bundled, load_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.models import load_target
 from tests import tiny
@@ -151,3 +151,14 @@ def test_ngram(text, drafts):
     assert NGram(nodes=4).propose(None, None, History(tokens, table, jnp.array([9]))).tokens.tolist() == [
         [text[-1], *drafts]
     ]
+
+
+def test_auto_takes_the_bundled_drafter_only_for_its_own_model(tmp_path, monkeypatch):
+    folder = tiny.write(tmp_path, tiny.LLAMA | {"vocab_size": 49152, "hidden_size": 576, "num_hidden_layers": 30})
+    lookalike = dj.Engine.from_pretrained(folder)
+    assert isinstance(lookalike.drafter, NGram)
+    monkeypatch.setattr(bundled, "_FINGERPRINT", lookalike.fingerprint)
+    drafter = dj.Engine.from_pretrained(folder).drafter
+    assert (drafter.config.family, len(drafter.decoder.layers)) == ("dflash2", 3)
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(drafter))
+    assert sum(path.stat().st_size for path in bundled.FOLDER.iterdir()) <= 25_000_000
