@@ -56,7 +56,10 @@ def linear_parts(
     bias: Float[Array, " fan_out"] | None = None,
     implementation: Implementation = None,
 ) -> Float[Array, "parts *rows fan_out"]:
-    """Arrays whose sum is `inputs @ weight.T + bias`. Dividing the columns lets a narrow product fill the chip."""
+    """Arrays whose sum is `inputs @ weight.T + bias`. Dividing the columns lets a narrow product fill the chip.
+
+    Only their sum has a meaningful gradient.
+    """
     x = Product.of(inputs, weight, None, bias)
     (rows, fan_in), plain = x.inputs.shape, isinstance(weight, Array) and bias is None
     if (tiles := choose_tiles(x.inputs, weight, "split", implementation)) is not None:

@@ -14,7 +14,7 @@ _EMBEDDING_SHAPE, _FINGERPRINT = (49152, 576), "c31074aaf58029d9"
 
 
 def default_drafter(target: Target, *, implementation: Implementation = None) -> Drafter:
-    """The bundled drafter for the very weights that it learnt from, and n-gram for any others."""
+    """The bundled drafter for a model with the fingerprint of the one that it learnt from, or else n-gram."""
     # The shape goes first, because a fingerprint is a program to compile.
     if target.embedding.shape == _EMBEDDING_SHAPE and fingerprint(target) == _FINGERPRINT:
         return load_drafter(FOLDER, target, implementation=implementation)
