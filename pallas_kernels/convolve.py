@@ -109,10 +109,8 @@ def _gradient_kernel(operands: _Operands, cotangent_ref: Ref, *refs: Ref, side: 
 
 
 def _launch(kernel: Any, outputs: Any, name: str, x: Array, side: int, rows: int) -> Callable[..., Any]:
-    kernel, grid = (
-        functools.partial(kernel, side=side, rows=rows),
-        (pl.cdiv(x.shape[1], _GROUPS), pl.cdiv(len(x), _ROWS)),
-    )
+    kernel = functools.partial(kernel, side=side, rows=rows)
+    grid = pl.cdiv(x.shape[1], _GROUPS), pl.cdiv(len(x), _ROWS)
     return backend.launch(kernel, jax.eval_shape(lambda: outputs), name=name, grid=grid, warps=4)
 
 

@@ -35,10 +35,8 @@ def project_qkv(
     members, rest = divmod(weight.shape[0], kv_heads * dim)
     if rest or members < 3:
         raise ValueError(f"{weight.shape[0]} outputs are not the queries, keys and values of {kv_heads} heads of {dim}")
-    rotation, tiles = (
-        Rotation.of(cos, sin, head_gains, rows, dim),
-        choose_tiles(x.inputs, weight, "rotated", implementation),
-    )
+    rotation = Rotation.of(cos, sin, head_gains, rows, dim)
+    tiles = choose_tiles(x.inputs, weight, "rotated", implementation)
 
     def apart(x: Product, rotation: Rotation) -> tuple[Array, ...]:
         qkv = linear(x.inputs, x.weight, gain=x.gain, eps=eps, bias=x.bias, implementation=implementation)
