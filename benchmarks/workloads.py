@@ -107,6 +107,50 @@ TRAINED = {"minutes": 5, "family": "dflash2", "temperature": 0.4, "learning-rate
 TRAINED |= {"cross-entropy": 0.1, "total-variation": 1.8}
 CPU_PROMPTS, CPU_TOKENS = 16, 128
 
+# Without a layer schedule: each kind of layer is timed alone.
+V4_FLASH = {
+    "model_type": "deepseek_v4",
+    "vocab_size": 129_280,
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "scoring_func": "sqrtsoftplus",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 2**20,
+    "rope_theta": 10_000,
+    "compress_rope_theta": 160_000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65_536,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "tie_word_embeddings": False,
+}
+V4_NODES = 8
+V4_CONTEXT = 2**20 - V4_NODES
+V4_LAYERS = {"window": 0, "ratio 4": 4, "ratio 128": 128}
+
 VOCAB = QWEN3_4B["vocab_size"]
 SAMPLING_ROWS = 1, 16, 64, 256, 1024
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.2}
@@ -145,6 +189,10 @@ def sampling_label(kind, filters, rows):
 
 def attention_label(batch, queries, keys):
     return f"attention {batch} x {queries} x {keys} (us)"
+
+
+def v4_layer_label(kind):
+    return f"V4-Flash layer, {kind}, {V4_NODES} nodes, context {V4_CONTEXT} (us)"
 
 
 def rotation(batch, queries, keys):
