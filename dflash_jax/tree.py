@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -37,6 +38,17 @@ class Tree(struct.PyTreeNode):
 
     def depths(self) -> Int32[Array, "batch nodes"]:
         return self.ancestors().sum(axis=-1, dtype=jnp.int32) - 1
+
+    def first_branch(self) -> Self:
+        """The chain of first children, as long as this tree. Past that branch's end it repeats the anchor."""
+        index = jnp.arange(self.tokens.shape[1])
+        has_elder = (self.parents[..., None] == self.parents[:, None]) & (index > 0) & (index < index[:, None])
+        path, length = self.accepted_path(~has_elder.any(axis=-1))
+        tokens, probs = pick(self.tokens, path), None
+        if self.probs is not None:
+            certain = jax.nn.one_hot(tokens, self.probs.shape[-1], dtype=self.probs.dtype)
+            probs = jnp.where((index < length[:, None])[..., None], pick(self.probs, path[..., None]), certain)
+        return self.chain(tokens[:, 0], tokens[:, 1:]).replace(probs=probs)
 
     def accepted_path(
         self, accepted: Bool[Array, "batch nodes"]

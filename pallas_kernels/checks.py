@@ -26,3 +26,7 @@ def paging(key_pages: Array, value_pages: Array, page_table: Array, lengths: Arr
 def one_dtype(*arrays: Array | None) -> None:
     if len(dtypes := {str(array.dtype) for array in arrays if array is not None}) > 1:
         raise ValueError(f"the rows and the pages must share a dtype, not {sorted(dtypes)}")
+
+
+def within(index: Array, size: int | Array) -> Array:
+    return (index >= 0) & (index < size)

@@ -1,7 +1,6 @@
 """Attention of new rows over their sequence's committed pages and over each other."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -280,9 +279,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
         whole = lax.div(seen_by_all, new_keys) if x.ancestors is None else None
         softmax = sweep(absorb_new, softmax, 0, whole, pl.cdiv(seen_by_any, new_keys))
 
-    empty = (token >= count) | (softmax.total == 0)
-    output = jnp.where(empty[:, None], 0.0, softmax.weighted * (1 / softmax.total)[:, None])
-    lse = jnp.where(empty, -jnp.inf, softmax.top * math.log(2) + jnp.log(softmax.total))
+    output, lse = softmax.result((token >= count) | (softmax.total == 0))
     backend.store(output_ref.at[split, *own_rows], output.astype(output_ref.dtype), mask=in_array[:, None])
     backend.store(lse_ref.at[split, sequence, token, head], lse, mask=in_array)
 

@@ -22,8 +22,10 @@ class RunningSoftmax(NamedTuple):
     def absorb(
         self, queries: Array, keys: Array, values: Array, visible: Array | None, scale: float
     ) -> "RunningSoftmax":
+        return self.weigh(backend.dot(queries, keys, transpose_b=True), values, visible, scale)
+
+    def weigh(self, scores: Array, values: Array, visible: Array | None, scale: float) -> "RunningSoftmax":
         scale *= math.log2(math.e)
-        scores = backend.dot(queries, keys, transpose_b=True)
         if visible is not None:
             scores = jnp.where(visible, scores, -jnp.inf)
         top = jnp.maximum(self.top, scores.max(axis=1) * scale)
@@ -31,3 +33,8 @@ class RunningSoftmax(NamedTuple):
         decay = backend.exp2(self.top - top)
         weighted = self.weighted * decay[:, None] + backend.dot(weights.astype(values.dtype), values)
         return RunningSoftmax(top, self.total * decay + weights.sum(axis=1), weighted)
+
+    def result(self, empty: Array) -> tuple[Array, Array]:
+        """The output and the natural-log LSE, which are (0, -inf) for `empty` rows."""
+        output = jnp.where(empty[:, None], 0.0, self.weighted * (1 / self.total)[:, None])
+        return output, jnp.where(empty, -jnp.inf, self.top * math.log(2) + jnp.log(self.total))

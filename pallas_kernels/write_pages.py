@@ -12,6 +12,7 @@ from jaxtyping import Float, Int32
 
 from pallas_kernels import backend, checks
 from pallas_kernels.backend import Implementation, Ref
+from pallas_kernels.checks import within
 
 # A load cannot pass a store, so a program reads this many layers before it writes them.
 _LAYERS_AT_ONCE = 18
@@ -59,16 +60,12 @@ def write_pages(
     return key_pages, value_pages
 
 
-def _within(index: Array, size: int) -> Array:
-    return (index >= 0) & (index < size)
-
-
 @jax.jit
 def _reference(pools: tuple[Array, Array], rows: list[list[Array]], x: _Places) -> list[Array]:
     (layers, pages, kv_heads, page_size, dim), index = pools[0].shape, jnp.arange(rows[0][0].shape[1])
     column, slot = jnp.divmod(x.lengths[:, None] + index, page_size)
     page = jnp.take_along_axis(x.page_table, column, axis=1, mode="clip")
-    kept = (index < x.counts[:, None]) & _within(column, x.page_table.shape[1]) & _within(page, pages)
+    kept = (index < x.counts[:, None]) & within(column, x.page_table.shape[1]) & within(page, pages)
 
     # Flat rows, because XLA would transpose the whole pool to scatter along inner axes.
     page = jnp.arange(layers)[:, None, None] * pages + page
@@ -93,7 +90,7 @@ def _kernel(_: Any, rows: list[list[Ref]], x: _Places, *pools: Ref) -> None:
     source = index if x.order is None else jnp.clip(x.order[sequence, index], 0, pl.num_programs(0) - 1)
     channels, present = backend.block(0, pl.next_power_of_2(dim), dim)
 
-    @pl.when((index < x.counts[sequence]) & _within(position, width * page_size) & _within(page, pages))
+    @pl.when((index < x.counts[sequence]) & within(position, width * page_size) & within(page, pages))
     def copy() -> None:
         for some in itertools.batched(itertools.product(range(layers), range(2)), 2 * _LAYERS_AT_ONCE):
             read = [backend.load(rows[i][layer].at[sequence, source, kv_head, channels], present) for layer, i in some]

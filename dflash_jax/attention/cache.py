@@ -22,6 +22,8 @@ class PageTable(struct.PyTreeNode):
 
     pages: Int32[Array, "batch width"]
     lengths: Int32[Array, " batch"]
+    # Where a stateful model keeps each sequence's state. By default that is the sequence's index.
+    slots: Int32[Array, " batch"] | None = None
 
     @classmethod
     def consecutive(cls, page_counts: Sequence[int], width: int | None = None) -> Self:
@@ -32,6 +34,11 @@ class PageTable(struct.PyTreeNode):
 
     def advance(self, counts: Int32[Array, " batch"]) -> Self:
         return self.replace(lengths=self.lengths + counts)
+
+    def slots_among(self, count: int) -> Int32[Array, " batch"]:
+        if self.slots is None and len(self.lengths) > count:
+            raise ValueError(f"{len(self.lengths)} sequences need as many slots, and the cache has {count}")
+        return jnp.arange(len(self.lengths)) if self.slots is None else self.slots
 
     def next_positions(self, rows: int) -> Int32[Array, "batch rows"]:
         return self.lengths[:, None] + jnp.arange(rows)

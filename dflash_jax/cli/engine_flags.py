@@ -13,7 +13,7 @@ class EngineFlags:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub id or folder."""
     drafter: str = "auto"
-    """A DFlash hub id or folder, "ngram" or "none". "auto" is the bundled drafter if it fits, or else n-gram."""
+    """A DFlash hub id or folder, "ngram", "mtp" or "none". "auto" is the bundled drafter if it fits, else n-gram."""
     tree: int | Literal["auto", "none"] | None = "auto"
     """Nodes to verify in a round. "auto" chooses round by round, and "none" takes the drafter's own chain."""
     accept_rule: Literal["equal", "coin"] = "equal"
@@ -37,7 +37,7 @@ class EngineFlags:
     kv_tokens: int | None = None
     """The capacity of the device's KV pool."""
     prefix_cache: bool = True
-    """Reuse the KV of an earlier prompt that starts alike."""
+    """Reuse the KV of an earlier prompt that starts alike. DeepSeek-V4 never does."""
     offload: bool = False
     """Move a request that outgrows the device's pool to one in host memory."""
     host_tokens: int | None = None
@@ -58,11 +58,12 @@ class EngineFlags:
         if self.coin_rule.lossy and self.accept_rule != "coin":
             raise ValueError("--threshold-single and --threshold-acc need --accept-rule coin")
         optional: tuple[str, ...] = "dtype", "quantize", "implementation", "max_context", "prefill_chunk", "kv_tokens"
-        optional += "prefix_cache", "offload", "host_tokens", "offload_block"
+        optional += "offload", "host_tokens", "offload_block"
         return {
             "drafter": None if self.drafter.lower() == "none" else self.drafter,
             "tree": None if self.tree == "none" else self.tree,
             "pack": self.pack,
+            "prefix_cache": None if self.prefix_cache else False,
             "accept_rule": self.coin_rule if self.accept_rule == "coin" else accept_equal,
             **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},
         }

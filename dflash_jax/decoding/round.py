@@ -10,7 +10,7 @@ from jaxtyping import Int32
 from dflash_jax import checks, sampling
 from dflash_jax.decoding.state import DecodeState
 from dflash_jax.drafters import Committed, Drafter, History
-from dflash_jax.models import Pending, Target
+from dflash_jax.models import Pending, Target, is_stateful
 from dflash_jax.sampling import AcceptRule, Verdict, accept_equal
 from dflash_jax.tree import Tree, pick
 from pallas_kernels.best_first import MAX_NODES
@@ -53,7 +53,10 @@ def offer(target: Target, drafter: Drafter, history: History, cache: Any) -> Tre
 
 
 def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | None = None) -> Tree:
-    """A tree of `nodes` nodes, or the drafter's own choice: for DFlash, its whole block as a chain."""
+    """A tree of `nodes` nodes, or the drafter's own choice: for DFlash, its whole block as a chain.
+
+    For a target that verifies only chains, it is that tree's first branch.
+    """
     history = state.history(nodes if nodes is None else checks.integer("tree, a node count,", nodes, 1, MAX_NODES))
     tree = offer(target, Drafter() if nodes == 1 else drafter, history, state.caches.drafter)
     offered = tree.tokens.shape[1]
@@ -66,7 +69,8 @@ def propose(target: Target, drafter: Drafter, state: DecodeState, nodes: int | N
     tokens = jnp.clip(tree.tokens[:, :nodes].astype(jnp.int32), 0, len(target.embedding) - 1)
     parents = jnp.clip(tree.parents[:, :nodes].astype(jnp.int32), 0, jnp.maximum(index - 1, 0))
     probs = None if tree.probs is None else tree.probs[:, :nodes]
-    return Tree(jnp.where(index == 0, history.anchor[:, None], tokens), parents, probs)
+    tree = Tree(jnp.where(index == 0, history.anchor[:, None], tokens), parents, probs)
+    return tree.first_branch() if is_stateful(target) else tree
 
 
 def verify(

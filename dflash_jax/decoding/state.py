@@ -14,7 +14,7 @@ from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE, HostKVCache, KVCache, PageTable
 from dflash_jax.attention.offload import BLOCK
 from dflash_jax.drafters import Drafter, History
-from dflash_jax.models import Shortlist, Target
+from dflash_jax.models import Shortlist, Target, is_stateful
 from dflash_jax.sampling import SamplerState, SamplingParams, Status
 from dflash_jax.sampling.state import one_each, padded
 
@@ -26,10 +26,17 @@ class Caches(struct.PyTreeNode):
     drafter: Any
     pages: int = struct.field(pytree_node=False)
     page_size: int = struct.field(pytree_node=False)
+    slots: int | None = struct.field(pytree_node=False, default=None)  # None if neither model is stateful.
 
     @classmethod
-    def empty(cls, target: Target, drafter: Drafter, pages: int, page_size: int = PAGE_SIZE) -> Self:
-        return cls(target.empty_cache(pages, page_size), drafter.empty_cache(pages, page_size), pages, page_size)
+    def empty(cls, target: Target, drafter: Drafter, pages: int, page_size: int = PAGE_SIZE, slots: int = 1) -> Self:
+        """A stateful model needs a slot for each sequence."""
+
+        def cache(model: Any) -> Any:
+            return model.empty_cache(pages, page_size, *[slots] * is_stateful(model))
+
+        stateful = is_stateful(target) or is_stateful(drafter)
+        return cls(cache(target), cache(drafter), pages, page_size, slots if stateful else None)
 
     @classmethod
     def on_host(
@@ -48,7 +55,7 @@ class Caches(struct.PyTreeNode):
     def offloadable(cls, target: Target, drafter: Drafter, pages: int, page_size: int) -> Self:
         """The pools' shapes. Raises if any is of a kind that cannot live on the host."""
         shapes = jax.eval_shape(lambda: cls.empty(target, drafter, pages, page_size))
-        if not all(map(_is_pool, jax.tree.leaves(shapes, is_leaf=_is_pool))):
+        if shapes.slots or not all(map(_is_pool, jax.tree.leaves(shapes, is_leaf=_is_pool))):
             raise ValueError("offload needs a target and a drafter that keep nothing but a KVCache")
         return shapes
 
@@ -112,10 +119,12 @@ class DecodeState(struct.PyTreeNode):
 
         page_size = PAGE_SIZE if caches is None else caches.page_size
         page_counts = [pages_needed(len(ids), each.max_new_tokens, page_size) for ids, each in sequences]
-        caches = caches or Caches.empty(target, drafter, max(sum(page_counts), 1))
+        caches = caches or Caches.empty(target, drafter, max(sum(page_counts), 1), slots=len(sequences))
         if sum(page_counts) > caches.pages:
             raise ValueError(f"the prompts and their budgets need {sum(page_counts)} pages; caches has {caches.pages}")
         table = PageTable.consecutive(page_counts, width=-(-width // page_size))
+        if caches.slots is not None:
+            table = table.replace(slots=table.slots_among(caches.slots))
         shortlist = Shortlist.of(target, [each.allowed_ranges for each in params if each.max_new_tokens])
         return cls(sampler, table, caches, Negatives.of(negative, outputs, width) if guided else None, shortlist)
 
@@ -159,7 +168,8 @@ class DecodeState(struct.PyTreeNode):
     def keep(self, kept: Bool[Array, " batch"], pages: Int32[Array, "sequences width"]) -> Self:
         """Stops and empties the other rows, and takes a new table of pages."""
         sampler = self.sampler.replace(status=jnp.where(kept, self.sampler.status, int(Status.STOP)))
-        return self.replace(sampler=sampler, table=PageTable(pages, self.table.lengths * jnp.tile(kept, self.branches)))
+        lengths = self.table.lengths * jnp.tile(kept, self.branches)
+        return self.replace(sampler=sampler, table=self.table.replace(pages=pages, lengths=lengths))
 
     def history(self, nodes: int | None = None) -> History:
         """What a drafter sees."""

@@ -41,6 +41,9 @@ class Drafter(struct.PyTreeNode):
     A subclass is a frozen dataclass and a pytree, and its methods run under `jit`.
     """
 
+    # Whether it multiplies by its weights once for each draft, and not once for all. `tree="auto"` prices that.
+    stepwise = False
+
     @property
     def taps(self) -> tuple[int, ...]:
         """The target layers whose outputs `observe` receives."""

@@ -18,7 +18,7 @@ from dflash_jax.drafters.base import Committed, Drafter, History
 from dflash_jax.drafters.layouts import Family
 from dflash_jax.drafters.transitions import Transitions
 from dflash_jax.drafters.trees import grow_tree
-from dflash_jax.models import Shortlist, Target
+from dflash_jax.models import DeepseekV4, Shortlist, Target
 from dflash_jax.models.decoder import Attend, Decoder, Projection, convert_weights
 from dflash_jax.tree import Tree
 from pallas_kernels import Weight, backend, linear, rms_norm, rotate_qkv
@@ -46,6 +46,8 @@ class DFlashConfig:
     logit_cap: float | None = None
 
     def check(self, target: Target) -> None:
+        if isinstance(target, DeepseekV4):
+            raise ValueError("a DFlash drafter cannot read DeepSeek-V4's streams; use drafter='mtp' or 'ngram'")
         vocab_size, hidden_size = target.embedding.shape
         sizes = {
             "hidden size": (self.target_hidden_size, hidden_size),

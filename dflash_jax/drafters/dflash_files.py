@@ -59,7 +59,7 @@ def assemble(
     if own_width or draft_vocab != vocab:
         drafter = drafter.replace(head=tensors.take("lm_head.weight", draft_vocab, hidden))
     if draft_vocab != vocab:
-        offsets = tensors.take("d2t", draft_vocab, integer=True)
+        offsets = tensors.take("d2t", draft_vocab, dtype=jnp.int32)
         drafter = drafter.replace(head_token_ids=offsets + jnp.arange(draft_vocab))
     if config.family != "dflash":
         drafter = (_with_selector if config.family == "dflash2" else _with_dspark_heads)(drafter, options, tensors)

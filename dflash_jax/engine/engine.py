@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.capture import Capture, Header
-from dflash_jax.drafters import Drafter, NGram, load_drafter
+from dflash_jax.drafters import Drafter, NGram, load_drafter, load_mtp
 from dflash_jax.drafters.bundled import default_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
@@ -25,7 +25,7 @@ from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
-from dflash_jax.models import Target, fingerprint, load_target, pack_target, quantize_target
+from dflash_jax.models import DeepseekV4, Target, fingerprint, is_stateful, load_target, pack_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
@@ -44,7 +44,8 @@ class Engine:
             prompts are ids and completions have no text.
         generation_config: The model's `generation_config.json`: its stop tokens and default settings.
         tree: Nodes to verify in a round, the anchor included. "auto" chooses round by round, down to plain decoding.
-            None takes the drafter's own proposal: for DFlash, its whole block as a chain.
+            None takes the drafter's own proposal: for DFlash, its whole block as a chain. DeepSeek-V4 verifies
+            only chains, and takes no count.
         quantize: "int8" rounds the target's weights to 8 bits. This is lossy: it changes the text.
         pack: Keeps the target's bfloat16 weights in 12 bits, exactly. One request then decodes faster, and prefill and
             batches are slower.
@@ -55,7 +56,8 @@ class Engine:
         prefill_chunk: Prompt tokens in one pass, shared among the batch's rows.
         kv_tokens: The capacity of the device's KV pool.
         page_size: Tokens in a page of the pool.
-        prefix_cache: Whether a request reuses the pages of an earlier text that starts as its own does.
+        prefix_cache: Whether a request reuses the pages of an earlier text that starts as its own does. By
+            default it does, if the model's pages hold all that it needs, which DeepSeek-V4's do not.
         offload: Whether a request that outgrows the device's pool moves to one in pinned host memory.
         host_tokens: The capacity of that pool.
         offload_block: Tokens of a layer that cross to the device at once.
@@ -79,7 +81,7 @@ class Engine:
         prefill_chunk: int | None = None,
         kv_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
-        prefix_cache: bool = True,
+        prefix_cache: bool | None = None,
         offload: bool = False,
         host_tokens: int | None = None,
         offload_block: int | None = None,
@@ -90,6 +92,8 @@ class Engine:
         if not callable(accept_rule):
             raise ValueError(f"accept_rule must be a function, not {accept_rule!r}")
         _check_options(tree=tree, quantize=quantize, pack=pack)
+        if is_stateful(target) and tree not in ("auto", None):
+            raise ValueError(f"{type(target).__name__} verifies only chains; use tree='auto' or None, not {tree}")
         drafter.check(target)
         self.name = name
         if quantize:  # It stays the same model.
@@ -145,15 +149,13 @@ class Engine:
         """Loads a hub id or folder.
 
         Args:
-            model: A Llama, Qwen2 or Qwen3 checkpoint.
-            drafter: A DFlash hub id or folder, "ngram", an object, or None. "auto" is the bundled drafter for
-                SmolLM2-135M-Instruct, and n-gram for other models.
+            model: A Llama, Qwen2, Qwen3 or DeepSeek-V4 checkpoint.
+            drafter: A DFlash hub id or folder, "ngram", "mtp" for DeepSeek-V4's own head, an object, or None. "auto" is
+                the bundled drafter for SmolLM2-135M-Instruct, and n-gram for other models.
             dtype: "bfloat16" (the default on a GPU) or "float32", the exact mode.
             implementation: "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
             **options: As for `Engine`.
         """
-        if drafter == "mtp":
-            raise ValueError("drafter='mtp' needs a multi-token prediction head, which no supported target has")
         inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
         _check_options(**options)
         checkpoint = Checkpoint.of(model)
@@ -162,6 +164,8 @@ class Engine:
             drafter = default_drafter(target, implementation=implementation)
         elif drafter == "ngram":
             drafter = NGram()
+        elif drafter == "mtp":
+            drafter = load_mtp(checkpoint, target)
         elif isinstance(drafter, str | os.PathLike):
             drafter = load_drafter(drafter, target, implementation=implementation)
         files: dict[str, Any] = {
@@ -326,6 +330,8 @@ class Engine:
     def _recorder(self, capture: Source | Capture | None) -> Recorder | None:
         if capture is None:
             return None
+        if isinstance(self.target, DeepseekV4):
+            raise ValueError("capture is not supported for DeepSeek-V4, whose states are several streams")
         capture, layers = capture if isinstance(capture, Capture) else Capture(capture), self.target.layer_count
         taps = (self.drafter.taps or default_taps(layers)) if capture.taps is None else capture.taps
         taps = checks.taps("the capture's taps", taps, layers)

@@ -12,7 +12,7 @@ from dflash_jax.attention.offload import BLOCK
 from dflash_jax.decoding import Caches
 from dflash_jax.decoding.state import pages_needed
 from dflash_jax.drafters import Drafter
-from dflash_jax.models import Target
+from dflash_jax.models import Target, is_stateful
 from pallas_kernels.backend import on_gpu
 
 _CPU_POOL_BYTES = 2**30
@@ -35,6 +35,7 @@ class Limits:
     prefill_chunk: int
     page_size: int
     pages: int
+    slots: int  # For the sequences of a stateful model. Others need none.
     prefix_cache: bool
     advice: str = dataclasses.field(repr=False)  # How to get a longer context.
     offload_block: int | None = None  # Set if the pool is on the host.
@@ -52,7 +53,7 @@ class Limits:
         prefill_chunk: int | None = None,
         kv_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
-        prefix_cache: bool = True,
+        prefix_cache: bool | None = None,
         offload: bool = False,
         host_tokens: int | None = None,
         offload_block: int | None = None,
@@ -69,8 +70,16 @@ class Limits:
         if not checks.flag("offload", offload) and (host_tokens, offload_block) != (None, None):
             raise ValueError("host_tokens and offload_block have no effect without offload=True")
 
-        one_page = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, page_size))
-        page_bytes = max(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(one_page)), 1)
+        def bytes_of(pages: int, slots: int) -> int:
+            pools = jax.eval_shape(lambda: Caches.empty(target, drafter, pages, page_size, slots))
+            return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pools))
+
+        # A guided request is two sequences.
+        slots = 2 * batch * (is_stateful(target) or is_stateful(drafter))
+        reuse = not slots if prefix_cache is None else checks.flag("prefix_cache", prefix_cache)
+        if reuse and slots:
+            raise ValueError("prefix_cache=True is not supported: pages do not hold this model's running state")
+        page_bytes, slot_bytes = max(bytes_of(1, 0), 1), bytes_of(0, slots) if slots else 0
         context_pages = -(-context // page_size)
         least = 1 if max_context is None else context_pages
 
@@ -84,8 +93,9 @@ class Limits:
             return pages
 
         free = _free_bytes(target)
+        if free is not None and (free := free - slot_bytes) < 0:
+            raise ValueError(f"the states of max_batch={batch} requests take {slot_bytes / 2**30:.1f} GiB; lower it")
         spare = _CPU_POOL_BYTES if free is None else int(free * _SHARE_OF_FREE_MEMORY)
-        # A guided request is two sequences.
         pages = min(spare // page_bytes, max(batch, 2) * context_pages)
         pages = pool("kv_tokens", kv_tokens, max(pages, 1 if offload else least), free)
         memory, host_pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0
@@ -99,9 +109,7 @@ class Limits:
             raise ValueError(f"max_context={max_context} exceeds the pool's {room} tokens; it needs more {remedy}")
         advice = "raise max_context" if context < target.max_context else "the model's limit; lower max_new_tokens"
         advice = f"the pool's size; that needs more {remedy}" if room < context else advice
-        limits = cls(
-            batch, min(context, room), chunk, page_size, pages, checks.flag("prefix_cache", prefix_cache), advice
-        )
+        limits = cls(batch, min(context, room), chunk, page_size, pages, slots, reuse, advice)
         if not offload:
             return limits
         # The ring of two blocks is never larger than the device's pool.

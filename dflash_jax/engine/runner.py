@@ -60,9 +60,7 @@ class Runner:
         def batch(limits: Limits) -> Batch:
             sizes = target, drafter, limits.pages, limits.page_size
             block = limits.offload_block
-            pools = (
-                functools.partial(Caches.on_host, *sizes, block) if block else functools.partial(Caches.empty, *sizes)
-            )
+            pools = functools.partial(Caches.on_host if block else Caches.empty, *sizes, block or limits.slots)
             return Batch(Programs(target, drafter, rule, waits), limits, pools, **sampler)
 
         resident = batch(limits)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class Tensors:
 
     def __init__(self, folder: Path, dtype: DTypeLike) -> None:
         self._folder, self._dtype = folder, dtype
-        self._shards: dict[str, Any] = {}
+        self._shards: dict[str, tuple[Any, str]] = {}  # With the name that each has there.
         names = ["model.safetensors"]
         if not (folder / names[0]).exists() and (folder / _INDEX).exists():
             weight_map = read_json(folder / _INDEX).get("weight_map")
@@ -83,21 +84,32 @@ class Tensors:
                 shard = safetensors.safe_open(folder / name, framework="numpy")
             except safetensors.SafetensorError as error:
                 raise ValueError(f"{folder / name} is damaged: {error}") from error
-            self._shards |= dict.fromkeys(shard.keys(), shard)
+            self._shards |= {key: (shard, key) for key in shard.keys()}  # noqa: SIM118
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
-    def take(self, name: str, *shape: int, integer: bool = False) -> Array:
+    def rename(self, spell: Callable[[str], str | None]) -> None:
+        """Leaves out those that it spells as None."""
+        spelt = [(new, place) for name, place in self._shards.items() if (new := spell(name))]
+        self._shards = dict(spelt)
+        if twice := [place[1] for name, place in spelt if self._shards[name] is not place]:
+            raise ValueError(f"{self._folder} has {twice[0]} under two names")
+
+    def stored_types(self) -> dict[str, str]:
+        return {name: shard.get_slice(name).get_dtype() for shard, name in self._shards.values()}
+
+    def take(self, name: str, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        """In `dtype`, if that is not the model's."""
         if name not in self._shards:
             raise ValueError(f"{self._folder} has no tensor {name}")
-        shard = self._shards.pop(name)
-        header = shard.get_slice(name)
+        (shard, name), dtype = self._shards.pop(name), dtype or self._dtype
+        header, integer = shard.get_slice(name), jnp.issubdtype(dtype, jnp.integer)
         if header.get_dtype() not in (("I32", "I64") if integer else ("BF16", "F16", "F32")):
             raise ValueError(f"{name} in {self._folder} is stored as {header.get_dtype()}, which is not supported")
         if tuple(header.get_shape()) != shape:
             raise ValueError(f"{name} in {self._folder} has shape {header.get_shape()}; config.json implies {[*shape]}")
-        return jax.device_put(shard.get_tensor(name).astype(jnp.int32 if integer else self._dtype, copy=False))
+        return jax.device_put(shard.get_tensor(name).astype(dtype, copy=False))
 
     def finish(self, *, unused: tuple[str, ...] = ()) -> None:
         """Refuses a checkpoint with tensors left over, but for those whose names end as in `unused`."""

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import HostKVCache, KVCache, PageTable
 from dflash_jax.models.decoder import Decoder, Projection, convert_weights
-from dflash_jax.models.target import Pending, Target
+from dflash_jax.models.target import Pending, Target, tapped
 from pallas_kernels import Weight, span_attention, weights
 
 # A smaller matrix takes no time to read, and packing it would cost a launch.
@@ -67,7 +67,7 @@ class Llama(struct.PyTreeNode):
         depths = jnp.arange(tokens.shape[1]) if ancestors is None else ancestors.sum(axis=-1, dtype=jnp.int32) - 1
         embedded = self.embedding.at[tokens].get(mode="clip")
         outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
-        return Pending(outputs[-1], _tapped(embedded, outputs, taps), new_rows if written is None else written)
+        return Pending(outputs[-1], tapped(embedded, outputs, taps), new_rows if written is None else written)
 
     def read(
         self, tokens: Int32[Array, " rows"], positions: Int32[Array, " rows"], taps: tuple[int, ...]
@@ -81,7 +81,7 @@ class Llama(struct.PyTreeNode):
             return span_attention(queries, keys, values, spans, implementation=config.implementation)
 
         embedded = self.embedding.at[tokens[None]].get(mode="clip")
-        return _tapped(embedded, self.decoder(embedded, positions[None], attend)[0], taps)[0]
+        return tapped(embedded, self.decoder(embedded, positions[None], attend)[0], taps)[0]
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         return self.decoder.logits(hidden, self.head if head is None else head)
@@ -110,11 +110,6 @@ def pack_target(target: Target) -> Llama:
     if target.embedding.dtype != jnp.bfloat16:
         raise ValueError(f"pack needs bfloat16 weights, not {target.embedding.dtype}; load them with dtype='bfloat16'")
     return _converted(target, weights.pack, _LEAST_PACKED)
-
-
-def _tapped(embedded: Array, outputs: list[Array], taps: tuple[int, ...]) -> Array:
-    streams = [embedded, *outputs]
-    return jnp.concatenate([streams[layer + 1] for layer in taps], axis=-1) if taps else embedded[..., :0]
 
 
 def _converted(target: Target, convert: Callable[[Weight], Weight], least_size: int = 0) -> Llama:

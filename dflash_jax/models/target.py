@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Float32, Int32
@@ -63,3 +64,18 @@ class Target(Protocol):
         path: Int32[Array, "batch rows"] | None = None,
     ) -> Any:
         """The cache with the first `counts` rows of `path` (default: in order) appended. It is as wide as `pending`."""
+
+
+def is_stateful(model: object) -> bool:
+    """Whether a target or drafter sets `stateful`, to keep a running state for each sequence besides its pages.
+
+    Its `empty_cache` then takes a number of `slots`, and `PageTable.slots` says whose each is. Such a state cannot
+    branch, so such a target verifies only chains, and pages alone cannot give it a prefix.
+    """
+    return getattr(model, "stateful", False)
+
+
+def tapped(embedded: Array, outputs: list[Array], taps: tuple[int, ...]) -> Array:
+    """`Pending.taps`, from each layer's output."""
+    streams = [embedded, *outputs]
+    return jnp.concatenate([streams[layer + 1] for layer in taps], axis=-1) if taps else embedded[..., :0]
