@@ -19,7 +19,9 @@ def about(place: str) -> Iterator[None]:
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    # The abstract class is slow to test for, and each prompt of a call comes here several times.
+    whole = type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    if not whole or not low <= int(value) <= high:
         raise ValueError(f"{name} must be an integer {_span(low, high)}, not {value!r}")
     return int(value)
 
@@ -56,8 +58,8 @@ def prompt(ids: Any, budget: int, vocab_size: int, max_context: int | None = Non
         raise ValueError(
             f"the prompt's {len(array)} tokens and max_new_tokens={budget} exceed max_context={max_context}"
         )
-    for extreme in (array.min(), array.max()):
-        integer("a token id in this model's vocabulary", int(extreme), 0, vocab_size - 1)
+    for extreme in (array.argmin(), array.argmax()):  # These start much sooner than `min` and `max`.
+        integer("a token id in this model's vocabulary", array.item(extreme), 0, vocab_size - 1)
     return array
 
 

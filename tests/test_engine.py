@@ -10,6 +10,7 @@ import transformers
 
 import dflash_jax as dj
 from dflash_jax import decoding
+from dflash_jax.engine import intake
 from tests.doubles import Follower, Table, greedy
 
 SEEDED = dj.SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True)
@@ -75,6 +76,22 @@ def test_the_first_word_keeps_its_space():
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
     engine = dj.Engine(Table.following([1, 0]), tokenizer=tokenizer)
     assert engine.generate(["a"], greedy(3))[0].text == "".join(engine.stream("a", greedy(3))) == " b a b"
+
+
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_a_long_call_reads_and_writes_texts_as_transformers_does(chat_model, monkeypatch, subclassed):
+    monkeypatch.setattr(intake, "_ENCODED_TOGETHER", 5)
+    kind = transformers.PreTrainedTokenizerFast
+    tokenizer = (type("Own", (kind,), {}) if subclassed else kind).from_pretrained(chat_model)
+    echo = dj.Engine(Table.following(range(258)), tokenizer=tokenizer)
+    prompts = [f"é<|turn|>{letter}" for letter in "abcdefghijkl"]
+    for leftovers in ({}, {"truncation": True, "max_length": 2}, {"split_special_tokens": True}):
+        expected = tokenizer(prompts[0])["input_ids"]
+        tokenizer("a", **leftovers)
+        assert echo.encode(prompts[0]) == expected
+    assert [out.text for out in echo.generate(prompts, greedy(2))] == [2 * prompt[-1] for prompt in prompts]
+    with pytest.raises(ValueError, match=r"^prompts\[12\]: the prompt is empty"):
+        echo.generate([*prompts, ""], greedy(2))
 
 
 def test_streams_survive_other_work_between_their_pieces(engine):

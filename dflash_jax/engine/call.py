@@ -36,7 +36,9 @@ class Call:
             while len(done) < len(requests):
                 if self.cancelled and self.cancelled():
                     runner.cancel(requests)
-                for request in runner.step(news):
+                changed = runner.step(news)
+                Request.decode_ended(changed)
+                for request in changed:
                     ended = not request.running  # Before its tokens are read, for another thread may be stepping.
                     if self.on_token:
                         for token in request.output[told[request] :]:

@@ -1,11 +1,11 @@
 """From what a caller passes to checked requests."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,9 @@ from dflash_jax.sampling.state import one_each
 type Prompt = str | Sequence[int]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Negatives = Sequence[Prompt | Conversation | None] | None
+
+# Texts go to the tokenizer this many at a time, in a thread of their own, while the others are prepared and checked.
+_ENCODED_TOGETHER = 1024
 
 
 class Intake:
@@ -71,19 +74,28 @@ class Intake:
         if all(each.guidance_scale == 1 for each in params) and any(each is not None for each in negatives):
             raise ValueError("a negative prompt has no effect without a guidance_scale other than 1")
 
-        def about(index: int) -> contextlib.AbstractContextManager[None]:
-            return checks.about(f"prompts[{index}]: " if len(prompts) > 1 else "")
+        def named(index: int, error: ValueError) -> ValueError:
+            return ValueError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error))
 
-        prepared, requests = [], []
-        for index in range(len(prompts)):
-            with about(index):
-                prepared.append(prepare(prompts[index]))
+        def pair(index: int) -> tuple[Any, Any]:
+            try:
+                prompt, negative = prepare(prompts[index]), negatives[index]
+                if negative is None:
+                    return prompt, None
                 with checks.about("negative prompt: "):
-                    prepared.append(None if negatives[index] is None else prepare(negatives[index]))
-        for index, (ids, negative) in enumerate(itertools.batched(self.encode(prepared), 2)):
-            with about(index):
-                requests.append(self.request(ids, params[index].seeded(), negative, started))
-        return requests
+                    return prompt, prepare(negative)
+            except ValueError as error:
+                raise named(index, error) from None
+
+        def request(index: int, ids: Any, negative: Any) -> Request:
+            try:
+                return self.request(ids, params[index].seeded(), negative, started)
+            except ValueError as error:
+                raise named(index, error) from None
+
+        with ThreadPoolExecutor(1) as pool:
+            encoded = self._encode_ahead(itertools.chain.from_iterable(map(pair, range(len(prompts)))), pool)
+            return [request(index, *both) for index, both in enumerate(itertools.batched(encoded, 2))]
 
     def request(self, ids: Any, params: SamplingParams, negative: Any, started: float = 0.0) -> Request:
         limits, vocab_size = self._limits, self._vocab_size
@@ -101,6 +113,19 @@ class Intake:
             Transcript(self._tokenizer, prompt, params.stop) if self._tokenizer else None,
             started,
         )
+
+    def _encode_ahead(self, prepared: Iterable[Any], pool: ThreadPoolExecutor) -> Iterator[Any]:
+        """Takes all of `prepared` before it yields any. A short call starts no thread."""
+        full: list[Future[list[Any]]] = []
+        rest = []
+        for each in prepared:
+            rest.append(each)
+            if len(rest) == _ENCODED_TOGETHER:
+                full.append(pool.submit(self.encode, rest))
+                rest = []
+        for future in full:
+            yield from future.result()
+        yield from self.encode(rest)
 
     @functools.cached_property
     def _grammars(self) -> Grammars:

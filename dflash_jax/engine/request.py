@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -124,7 +125,7 @@ class Request:
         """As much as no later token can change."""
         if self.transcript is None:
             return None
-        self.transcript.read(self.output, len(self.output) - (self.finish_reason == "stop"), final=not self.running)
+        self.transcript.read(self.output, self._shown, final=not self.running)
         return self.transcript.certain if self.running else self.transcript.text
 
     def completion(self) -> Completion:
@@ -143,6 +144,17 @@ class Request:
             first_token_seconds=self.first_token_seconds,
             decode_seconds=self.decode_seconds,
         )
+
+    @staticmethod
+    def decode_ended(requests: Iterable["Request"]) -> None:
+        """Readies the texts of those that have ended, which is faster together."""
+        ended = (each for each in requests if each.finish_reason)
+        Transcript.finish([(each.transcript, each.output, each._shown) for each in ended if each.transcript])
+
+    @property
+    def _shown(self) -> int:
+        """The output's tokens that its text shows."""
+        return len(self.output) - (self.finish_reason == "stop")
 
     def _cause(self, status: int, emitted: int) -> str:
         params, place = self.params, f"output token {emitted}"

@@ -10,6 +10,8 @@ import numpy as np
 type Conversation = Sequence[Mapping[str, Any]]
 
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+# Fewer texts are decoded before the tokenizer's threads could wake.
+_WORTH_THREADS = 8
 
 
 class Text(NamedTuple):
@@ -23,7 +25,11 @@ class Tokenizer:
     """Wraps a transformers tokenizer."""
 
     def __init__(self, tokenizer: Any) -> None:
+        from transformers import PreTrainedTokenizerFast
+
         self.wrapped = tokenizer
+        # transformers adds much time to each text. Only a subclass can add anything else.
+        self._backend = tokenizer.backend_tokenizer if type(tokenizer) is PreTrainedTokenizerFast else None
         vocabulary = tokenizer.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self._longest_token: int = max(map(len, vocabulary))
@@ -49,8 +55,7 @@ class Tokenizer:
         texts, encoded = [each for each in prompts if isinstance(each, Text)], {}
         for templated in {text.templated for text in texts}:
             alike = [text.characters for text in texts if text.templated == templated]
-            options = {"add_special_tokens": not templated, "return_attention_mask": False, "verbose": False}
-            encoded[templated] = iter(self.wrapped(alike, **options)["input_ids"])
+            encoded[templated] = iter(self._encode(alike, add_special_tokens=not templated))
         return [next(encoded[each.templated]) if isinstance(each, Text) else each for each in prompts]
 
     def checked(self, text: str, max_context: int, *, templated: bool = False) -> Text:
@@ -87,14 +92,34 @@ class Tokenizer:
                 raise ValueError(f"the stop string {stop!r} holds the special token {special}, which must stand alone")
         return [self._special[stop] for stop in stops if stop in self._special]
 
-    def decode_after(self, before: list[int], ids: list[int]) -> str:
-        """The text that `ids` add to `before`. Decoded alone, some tokenizers' first word loses its space."""
-        start, whole = (  # Given a list, transformers would test the type of each id.
-            self.wrapped.decode(np.array(part), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for part in (before, before + ids)
-        )
-        differences = (index for index, (old, new) in enumerate(zip(start, whole, strict=False)) if old != new)
-        return whole[next(differences, len(start)) :]
+    def decode_after(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[str]:
+        """The text that each pair's second ids add to its first. Decoded alone, a first word can lose its space."""
+        texts = self._decode([part for before, ids in pairs for part in (before, before + ids)])
+        return [_after(start, whole) for start, whole in itertools.batched(texts, 2)]
+
+    def _encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        backend, splitting = self._backend, self.wrapped.split_special_tokens
+        # The backend keeps the settings of its file or of its last call, until transformers puts them right.
+        if backend is None or backend.truncation or backend.padding or backend.encode_special_tokens != splitting:
+            options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+            return self.wrapped(texts, **options)["input_ids"]
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def _decode(self, texts: list[list[int]]) -> list[str]:
+        if self._backend is None:
+            options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+            # Given a list, transformers would test the type of each id.
+            return [self.wrapped.decode(np.array(ids), **options) for ids in texts]
+        if len(texts) < _WORTH_THREADS:
+            return [self._backend.decode(ids, skip_special_tokens=True) for ids in texts]
+        return self._backend.decode_batch(texts, skip_special_tokens=True)
+
+
+def _after(start: str, whole: str) -> str:
+    """From the first character in which they differ."""
+    while not whole.startswith(start):
+        start = start[:-1]
+    return whole[len(start) :]
 
 
 def check_conversation(conversation: Any) -> None:

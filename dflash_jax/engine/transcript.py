@@ -24,13 +24,17 @@ class Transcript:
 
     def read(self, output: list[int], count: int, *, final: bool = False) -> None:
         """Catches up with the first `count` tokens of `output`."""
-        if self.stopped or not (unsettled := output[self._settled_tokens : count]):
-            return
-        tail = self._tokenizer.decode_after(self._before, unsettled)
-        whole = tail if final else tail.rstrip("\N{REPLACEMENT CHARACTER}")
-        self.text = self._settled_text + whole
-        if tail and whole == tail:
-            self._before, self._settled_tokens, self._settled_text = unsettled, count, self.text
+        if unsettled := self._unsettled(output, count):
+            [tail] = self._tokenizer.decode_after([(self._before, unsettled)])
+            self._take(unsettled, count, tail, final=final)
+
+    @staticmethod
+    def finish(ended: Sequence[tuple["Transcript", list[int], int]]) -> None:
+        """A final `read` for each. Together, because their tokenizer then uses every core."""
+        left = [(each, ids, count) for each, output, count in ended if (ids := each._unsettled(output, count))]
+        tails = left[0][0]._tokenizer.decode_after([(each._before, ids) for each, ids, _ in left]) if left else []
+        for (each, ids, count), tail in zip(left, tails, strict=True):
+            each._take(ids, count, tail, final=True)
 
     def stops_at(self, output: list[int], count: int) -> bool:
         """Whether the last of those tokens completes a stop string. If so, the text ends before that string."""
@@ -50,3 +54,12 @@ class Transcript:
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 return text[:start]
         return text
+
+    def _unsettled(self, output: list[int], count: int) -> list[int]:
+        return [] if self.stopped else output[self._settled_tokens : count]
+
+    def _take(self, unsettled: list[int], count: int, tail: str, *, final: bool) -> None:
+        whole = tail if final else tail.rstrip("\N{REPLACEMENT CHARACTER}")
+        self.text = self._settled_text + whole
+        if tail and whole == tail:
+            self._before, self._settled_tokens, self._settled_text = unsettled, count, self.text

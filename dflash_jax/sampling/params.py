@@ -1,6 +1,5 @@
 """What a request asks of the sampler."""
 
-import copy
 import dataclasses
 import json
 import math
@@ -168,9 +167,11 @@ class SamplingParams:
         """These settings, with a fresh seed if they had none."""
         if self.seed is not None:
             return self
-        seeded = copy.copy(self)  # `replace` would check every field again, for each of thousands of prompts.
+        seeded = object.__new__(
+            type(self)
+        )  # `replace` would check every field again, for each of thousands of prompts.
         # 53 bits, so that the seed survives JSON readers that hold numbers as doubles.
-        object.__setattr__(seeded, "seed", secrets.randbits(53))
+        vars(seeded).update(vars(self), seed=secrets.randbits(53))
         return seeded
 
 
