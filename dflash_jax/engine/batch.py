@@ -68,13 +68,16 @@ class Batch:
         self._shortlist: Shortlist | None = None
         self._rows: Any = None
         self._seating: Seating | None = None
+        # The host's copy of the batch's page table, and the slots for which it is out of date.
+        self._pages, self._moved = np.zeros(0, np.int32), set[int]()
         self._proposed: tuple[Stage, Tree] | None = None
 
     def build(self, layout: Layout, decoding: Iterable[Job]) -> None:
         """From the host's records, which must be up to date."""
         self.layout = self._rows = self._seating = self._proposed = None
         self._shortlist = self._head(layout)
-        self._rows = self.rows(layout.size, layout.branches, {job.slot: job for job in decoding})
+        rows = self.rows(layout.size, layout.branches, {job.slot: job for job in decoding})
+        self._rows, self._pages, self._moved = jax.device_put(rows), np.array(rows.table.pages), set()
         self.layout = layout._replace(ranges=layout.ranges if self._shortlist else None)
 
     def reset(self) -> None:
@@ -90,8 +93,9 @@ class Batch:
             array.delete()
         self.reset()
 
-    def reseat(self) -> None:
-        """Notes that a decoding job has left, or has taken a page."""
+    def reseat(self, slot: int) -> None:
+        """Notes that the slot's job has come, left, or taken a page."""
+        self._moved.add(slot)
         self._seating = None
 
     def has(self, stage: Stage, layout: Layout) -> bool:
@@ -121,6 +125,7 @@ class Batch:
             slots = np.full(size, len(state.sampler.tokens), np.int32)
             slots[list(ending)] = [job.slot for job in ending.values()]
             self._rows = self.programs.run(join, self._state, slots, reading)
+            self._moved.update(job.slot for job in ending.values())
             self._seating = self._proposed = None
 
     def decode(self, stage: Stage, jobs: Sequence[Job], most_tokens: int) -> None:
@@ -128,8 +133,7 @@ class Batch:
         state, by_slot = self._state, {job.slot: job for job in jobs}
         self.programs.compile([(stage, state)])
         if self._seating is None:
-            kept = np.isin(np.arange(len(state.sampler.tokens)), list(by_slot))
-            self._seating = jax.device_put((kept, self._table(len(kept), state.branches, by_slot).pages))
+            self._seating = self._seat(by_slot, len(state.sampler.tokens), state.branches)
         if stage.name == "rounds":
             (self._rows, report), self._proposed = self._run(stage, state, by_slot, self._seating), None
         else:
@@ -142,22 +146,17 @@ class Batch:
         self.flights.append(Flight(stage, report, by_slot, most_tokens))
 
     def rows(self, size: int, branches: int, jobs: dict[int, Job]) -> DecodeState:
-        """A state without pools, in which the other rows are idle."""
+        """A state without pools, in which the other rows are idle. A program uploads it faster than `device_put`."""
         requests = [jobs[row].request if row in jobs else self._idle for row in range(size)]
         width, outputs = self._limits.max_context, [request.output for request in requests]
-        sampler = SamplerState.create(
-            [request.prompt for request in requests],
-            [request.params for request in requests],
-            len(self.programs.target.embedding),
-            outputs=outputs,
-            max_context=width,
-            **self._sampler_options,
-        )
+        prompts, params = [request.prompt for request in requests], [request.params for request in requests]
+        vocab_size = len(self.programs.target.embedding)
+        sampler = SamplerState.on_host(prompts, params, vocab_size, outputs, width, **self._sampler_options)
         negative_prompts = [
             request.prompt[:0] if request.negative is None else request.negative for request in requests
         ]
         negatives = Negatives.of(negative_prompts, outputs, width) if branches == 2 else None
-        return DecodeState(sampler, jax.device_put(self._table(size, branches, jobs)), cast(Caches, None), negatives)
+        return DecodeState(sampler, self._table(size, branches, jobs), cast(Caches, None), negatives)
 
     @property
     def pools(self) -> Caches:
@@ -184,6 +183,15 @@ class Batch:
                 own = {row: job.request for row, job in jobs.items() if job.request.recorder is recorder}
                 recorder.add(rows, state.taps, own)
         return bare(state), report, *rest
+
+    def _seat(self, jobs: dict[int, Job], size: int, branches: int) -> Seating:
+        moved, self._moved = list(self._moved), set()
+        present = {row: jobs[slot] for row, slot in enumerate(moved) if slot in jobs}
+        sequences = [branch * size + slot for branch in range(branches) for slot in moved]
+        self._pages[sequences] = self._table(len(moved), branches, present).pages
+        kept = np.zeros(size, bool)
+        kept[list(jobs)] = True
+        return jax.device_put((kept, self._pages.copy()))
 
     def _table(self, size: int, branches: int, jobs: dict[int, Job]) -> PageTable:
         """In new arrays, for a CPU's `device_put` may keep using them."""

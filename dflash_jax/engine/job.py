@@ -14,6 +14,7 @@ class Job:
         # The drafter writes nothing for a negative branch, so the two kinds cannot share pages.
         self.leases = [Lease(pages, bytes([kind]) if shares else None) for kind in range(len(request.branches))]
         self._prompt_lengths = [len(ids) for ids in request.branches]
+        self._longest_prompt = max(self._prompt_lengths)
         self.borrowed = False  # Whether it has used pages that it did not write.
         self.passed_over = 0  # The prefill passes that have gone to others since its last.
         self._resumed = bool(request.output)
@@ -26,7 +27,7 @@ class Job:
     @property
     def length(self) -> int:
         """Of its longer branch."""
-        return max(self._prompt_lengths) + len(self.request.output)
+        return self._longest_prompt + len(self.request.output)
 
     @property
     def unread(self) -> list[int]:
@@ -62,7 +63,7 @@ class Job:
         self.adopt()
         self.cover(len(self.request.output))
         # No longer than its prompt, so that resuming compiles nothing.
-        self.to_read = min(max(self.unread), max(self._prompt_lengths))
+        self.to_read = min(max(self.unread), self._longest_prompt)
 
     def adopt(self) -> None:
         """Skips whatever the pool already holds."""
@@ -96,6 +97,7 @@ class Job:
         self.decoding, self._resumed = False, True
 
     def _read_text(self) -> None:
-        output = np.array(self.request.output, np.int32)
+        output = self.request.output
         for ids, lease in zip(self.request.branches, self.leases, strict=True):
-            lease.read(np.concatenate([ids, output]))
+            if lease.lacks_keys(len(ids) + len(output)):
+                lease.read(np.concatenate([ids, np.array(output, np.int32)]))

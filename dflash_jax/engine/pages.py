@@ -72,6 +72,10 @@ class Lease:
     def cover(self, tokens: int) -> None:
         self.ids += [self._pages.take() for _ in range(self.lacking(tokens))]
 
+    def lacks_keys(self, tokens: int) -> bool:
+        """Whether a text that long has pages whose keys it has yet to work out."""
+        return self._kind is not None and tokens > (len(self._keys) + 1) * self._pages.size
+
     def read(self, text: np.ndarray) -> None:
         """Works out the keys for `text`, which continues any that it was given before."""
         size = self._pages.size

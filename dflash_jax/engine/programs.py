@@ -145,5 +145,5 @@ class Report:
 
     def __getitem__(self, slot: int) -> tuple[list[int], list[float], list[int], int]:
         """Its tokens, their logprobs, each round's count and its `Status`."""
-        span = slice(self._starts[slot], self._starts[slot + 1])
-        return self._tokens[span], self._logprobs[span], self._counts[slot], self._endings[slot]
+        start, end = self._starts[slot], self._starts[slot + 1]
+        return self._tokens[start:end], self._logprobs[start:end], self._counts[slot], self._endings[slot]

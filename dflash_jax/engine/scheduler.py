@@ -87,8 +87,9 @@ class Scheduler:
         return [job for job in self.admitted.values() if job.decoding]
 
     def _admit(self) -> None:
-        was_idle, growing = not self.admitted, sum(job.growing for job in self.admitted.values() if self.waiting)
-        taken = {job.slot for job in self.admitted.values() if self.waiting}
+        was_idle = not self.admitted
+        others = self.admitted.values() if self.waiting and len(self.admitted) < self._limits.max_batch else ()
+        growing, taken = sum(job.growing for job in others), {job.slot for job in others}
         free_slots = itertools.filterfalse(taken.__contains__, itertools.count())
         while self.waiting and len(self.admitted) < self._limits.max_batch:
             request, job = next(iter(self.waiting.items()))
@@ -152,7 +153,8 @@ class Scheduler:
             job.adopt()
         readers = readers[:1] if readers[0].passed_over >= _PATIENCE else readers
         queue, claimed = [], set[bytes]()
-        for job in sorted(readers, key=lambda job: max(job.unread)):
+        unread = {job: max(job.unread) for job in readers}
+        for job in sorted(readers, key=unread.__getitem__):
             # One that another's pages will spare the work waits for them.
             if not claimed & (keys := {key for lease in job.leases if (key := lease.next_key)}):
                 queue.append(job)
@@ -160,7 +162,7 @@ class Scheduler:
 
         def speed(shape: tuple[int, int]) -> float:
             rows, chunk = shape
-            tokens = sum(min(max(*job.unread, 1), chunk) for job in queue[:rows])
+            tokens = sum(min(max(unread[job], 1), chunk) for job in queue[:rows])
             return tokens / self._plan.costs.prefill_seconds(rows * branches, chunk)
 
         limits, branches = self._limits, self._layout.branches
@@ -176,7 +178,7 @@ class Scheduler:
         stage = self._pacer.choose([job.slot for job in jobs], sum(job.length for job in jobs))
         nodes = stage.rows or self._plan.most_nodes
         self._make_room(stage.rounds * nodes)
-        if jobs := self._decoding:
+        if jobs := [job for job in jobs if job.decoding]:
             self.batch.decode(stage, jobs, stage.rounds * nodes)
             for job in jobs:
                 job.assured = max(job.assured, len(job.request.output)) + stage.rounds
@@ -188,8 +190,8 @@ class Scheduler:
 
         def needs() -> dict[Job, int]:
             ahead = tokens + sum(flight.most_tokens for flight in self.batch.flights)
-            outputs = ((job, len(job.request.output) + ahead) for job in self._decoding)
-            return {job: min(n, job.request.params.max_new_tokens) for job, n in outputs if n > job.room}
+            cramped = [job for job in self._decoding if len(job.request.output) + ahead > job.room]
+            return {job: min(len(job.request.output) + ahead, job.request.params.max_new_tokens) for job in cramped}
 
         def short() -> bool:
             return sum(job.lacking(output) for job, output in needed.items()) > self.pages.free
@@ -209,7 +211,7 @@ class Scheduler:
         for job, output in needed.items():
             if job.lacking(output):
                 job.cover(output)
-                self.batch.reseat()
+                self.batch.reseat(job.slot)
 
     def _read(self, only: Sequence[Flight] | None = None) -> None:
         flights = self.batch.flights
@@ -229,9 +231,9 @@ class Scheduler:
         if spoilt and job.borrowed:
             self._requeue(Job(request, self.pages, shares=False), spoilt=True)
             return
-        if request.running:
+        if not request.finish_reason:
             request.record(tokens, logprobs, counts, status)
-        if not request.running:
+        if request.finish_reason:
             self._release(request, spoilt=spoilt)
 
     def _requeue(self, job: Job, *, spoilt: bool = False) -> None:
@@ -242,6 +244,6 @@ class Scheduler:
     def _release(self, request: Request, *, spoilt: bool = False) -> None:
         if job := self.admitted.pop(request, None):
             job.release(spoilt=spoilt)
-            self.batch.reseat()
+            self.batch.reseat(job.slot)
         if not self.admitted:
             self.batch.flights.clear()

@@ -38,8 +38,7 @@ def initial_penalties(
         counts = np.array([count(output) for output in outputs])
         window_counts = np.array([count(window(*pair)) for pair in zip(params, outputs, strict=True)])
     seen = [ids if each.penalize_prompt else () for each, ids in zip(params, prompts, strict=True)]
-    also_seen = np.array([masks.pack_bits(masks.among(ids, vocab_size)) for ids in seen])
-    return Penalties._make([*strengths, biased, bias, counts, window_counts, also_seen])
+    return Penalties._make([*strengths, biased, bias, counts, window_counts, masks.pack_ids(seen, vocab_size)])
 
 
 def node_edits(tree: Tree, window: Int32[Array, " batch"], leaving: Int32[Array, "batch nodes"]) -> Edits:

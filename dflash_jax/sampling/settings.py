@@ -34,10 +34,6 @@ class Settings(struct.PyTreeNode):
             real = [(start, min(stop, real_tokens)) for start, stop in ranges or [(0, vocab_size)]]
             return masks.pack_bits(masks.in_ranges(real, vocab_size))
 
-        @functools.cache
-        def stops(*ids: int) -> np.ndarray:
-            return masks.pack_bits(masks.among(ids, vocab_size))
-
         windows = [each.max_new_tokens if each.penalty_window is None else each.penalty_window for each in params]
         fields: dict[str, Any] = {
             "max_new_tokens": column(params, "max_new_tokens", np.int32),
@@ -47,7 +43,7 @@ class Settings(struct.PyTreeNode):
             "logprobs": column(params, "logprobs", bool),
             "seed": np.array([divmod(each.seeded().seed or 0, 2**32) for each in params], np.uint32),
             "allowed": np.array([allowed(each.allowed_ranges) for each in params]),
-            "stops": np.array([stops(*each.stops(eos_token_ids)) for each in params]),
+            "stops": masks.pack_ids([each.stops(eos_token_ids) for each in params], vocab_size),
         }
         filters: dict[str, Any] = {
             "temperature": np.array([0 if each.greedy else each.temperature for each in params], np.float32),

@@ -68,12 +68,32 @@ class SamplerState(struct.PyTreeNode):
         outputs = [()] * len(prompts) if outputs is None else outputs
         for token in eos_token_ids:
             checks.integer("an eos token id", token, 0, vocab_size - 1)
-        checked, texts = [], []
+        checked = []
         for prompt, output, each in zip(prompts, outputs, params, strict=True):
             each.check(vocab_size, real_tokens)
             checks.integer("the length of an output", len(output), 0, each.max_new_tokens)
-            checked.append(ids := checks.prompt(prompt, each.max_new_tokens, vocab_size, max_context))
-            texts.append(np.concatenate([ids, checks.prompt(output, 0, vocab_size)]) if len(output) else ids)
+            checked.append(checks.prompt(prompt, each.max_new_tokens, vocab_size, max_context))
+            if len(output):
+                checks.prompt(output, 0, vocab_size)
+        state = cls.on_host(checked, params, vocab_size, outputs, max_context, eos_token_ids, real_tokens)
+        return jax.device_put(state).replace(implementation=implementation)
+
+    @classmethod
+    def on_host(
+        cls,
+        prompts: Sequence[np.ndarray],
+        params: Sequence[SamplingParams],
+        vocab_size: int,
+        outputs: Sequence[Sequence[int]],
+        max_context: int | None,
+        eos_token_ids: Sequence[int] = (),
+        real_tokens: int | None = None,
+        implementation: Implementation = None,
+    ) -> Self:
+        """`create` for requests that have passed its checks, with the arrays that it fills left on the host."""
+        texts = [
+            np.concatenate([ids, output]) if len(output) else ids for ids, output in zip(prompts, outputs, strict=True)
+        ]
         settings = Settings.on_host(params, vocab_size, eos_token_ids, real_tokens or vocab_size)
         lengths, generated = (np.array(list(map(len, each)), np.int32) for each in (texts, outputs))
         budgets = settings.max_new_tokens - generated
@@ -86,9 +106,9 @@ class SamplerState(struct.PyTreeNode):
             generated,
             np.select([np.array(stopped), budgets == 0], [Status.STOP, Status.LENGTH], Status.RUNNING).astype(np.int32),
             settings,
-            initial_penalties(params, checked, outputs, vocab_size),
+            initial_penalties(params, prompts, outputs, vocab_size),
         )
-        return cls(*jax.device_put(arrays)).replace(implementation=implementation)
+        return cls(*arrays).replace(implementation=implementation)
 
     @property
     def running(self) -> Bool[Array, " batch"]:
