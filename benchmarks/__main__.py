@@ -12,6 +12,7 @@ from benchmarks import workloads as w
 
 GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_context", "diagnosis", "capture"]
 GPU_SUITES += ["training", "real", "fidelity", "throughput", "needles", "acceptance", "trained"]
+GPU_SUITES += ["compression", "deepseek_v4"]
 # The files that each suite on a real model must be given.
 NEEDS = dict.fromkeys(("real", "fidelity", "cpu"), ("drafter", "prompts"))
 NEEDS |= {"needles": ("drafter",), "throughput": ("train_prompts",)}
@@ -20,6 +21,7 @@ NEEDS |= {"trained": ("drafter", "train_prompts", "prompts")}
 CASES = {
     "auto_tree": [{}],
     "capture": [{}],
+    "compression": [{}],
     "long_context": [{"chunk": chunk} for chunk in (*w.RESIDENT_CHUNKS, None)],
     "diagnosis": [{"planted": False}, {"planted": True}],
     "training": [{"index": index} for index in range(len(w.TRAINING))],

@@ -26,10 +26,16 @@ class RandomCheckpoint(Checkpoint):
     def __contains__(self, name):
         return False
 
-    def take(self, name, *shape):
-        return _random(jax.random.key(next(self._seeds), impl="rbg"), shape)
+    def rename(self, spell):
+        pass
 
-    def finish(self, unused):
+    def stored_types(self):
+        return {}
+
+    def take(self, name, *shape, dtype=jnp.bfloat16):
+        return _random(jax.random.key(next(self._seeds), impl="rbg"), shape).astype(dtype)
+
+    def finish(self, unused=()):
         pass
 
 

@@ -34,6 +34,22 @@ def device_seconds(program, *inputs):
     return statistics.median(sample() for _ in range(3))
 
 
+def in_place(function, state, *inputs):
+    """A program of no arguments that runs `function(state, *inputs)`, whose first result is the next state."""
+    program = jax.jit(function, donate_argnums=0).lower(state, *inputs).compile()
+
+    def run():
+        nonlocal state
+        state, *rest = program(state, *inputs)
+        return state, rest
+
+    return run
+
+
+def noise(seed, *shape, dtype="bfloat16"):
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, dtype)
+
+
 @jax.jit
 def _long_kernel(key):
     """Keeps the device busy while the host queues what follows, and leaves the L2 cache alone."""

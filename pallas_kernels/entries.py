@@ -55,15 +55,16 @@ class PagedEntries(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Where a block of keys lies in some array: an index on each axis but the last, and which of the keys count."""
+    """Where a block of keys lies in some array, and which of them count."""
 
-    index: tuple[Array, ...]
+    shared: tuple[Array, ...]  # An index on each of the first axes,
+    own: tuple[Array, ...]  # and each key's on the others but the last.
     present: Array
 
     def load(self, ref: Ref, first: Array | int, channels: int) -> Array:
         """That many channels from `first`, which is a multiple of them."""
         columns, dim = (first + jnp.arange(channels))[None, :], ref.shape[-1]
-        index = [each[:, None] if each.ndim else each for each in self.index]
+        index = *self.shared, *(each[:, None] for each in self.own)
         return backend.load(
             ref.at[*index, columns], self.present[:, None] & (columns < dim if dim % channels else True)
         )
@@ -74,8 +75,10 @@ def sweep[T](
 ) -> T:
     """Over blocks of keys. Each is found a turn early: a load that waits for another halves Triton's pipeline."""
 
-    def turn(block: Array, state: tuple[T, Places]) -> tuple[T, Places]:
+    def turn(block: Array, state: tuple[T, tuple[Array, ...], Array]) -> tuple[T, tuple[Array, ...], Array]:
         following = find(block + 1)
-        return absorb(block, state[1], state[0]), following
+        return absorb(block, Places(first.shared, *state[1:]), state[0]), *following[1:]
 
-    return lax.fori_loop(start, end, turn, (carry, find(start)))[0]
+    # Triton's pipeliner crashes on a carried value that never changes.
+    first = find(start)
+    return lax.fori_loop(start, end, turn, (carry, *first[1:]))[0]

@@ -82,7 +82,8 @@ def _gated(gate: Array, up: Array, limit: float) -> Array:
 def _reference(seated: Array, gate_up: Array, down: Array, owners: Array, limit: float) -> Array:
     def compute(block: Array, blocks: Array) -> Array:
         both = Product(blocks[block], gate_up[owners[block]], None, None).whole(0, jnp.float32)
-        inner = _gated(*jnp.split(both, 2, axis=1), limit).astype(blocks.dtype)  # type: ignore[call-arg]
+        gate, up = jnp.split(both, 2, axis=1)
+        inner = _gated(gate, up, limit).astype(blocks.dtype)
         return blocks.at[block].set(
             Product(inner, down[owners[block]], None, None).whole(0, jnp.float32).astype(blocks.dtype)
         )
@@ -94,13 +95,14 @@ def _reference(seated: Array, gate_up: Array, down: Array, owners: Array, limit:
 def _kernel(inputs: Ref, weights: Ref, owners: Ref, output_ref: Ref, *, limit: float | None, tiles: Tiles) -> None:
     """One block of outputs for one block of seats. With a limit, the product is the gated one."""
     (seats, size), output_block, block = output_ref.shape, pl.program_id(0), pl.program_id(1)
-    expert = owners[block]
+    halves = 1 if limit is None else 2
+    first_row = owners[block] * halves * size
 
-    @pl.when(expert < len(weights))
+    @pl.when(first_row < len(weights))
     def compute() -> None:
         output, has_output = backend.block(output_block, tiles.outputs, size)
-        firsts = [output.start + half * size for half in range(weights.shape[1] // size)]
-        parts = Product(inputs, weights.at[expert], None, None).blocks(block, firsts, has_output, 0.0, tiles)
+        firsts = [first_row + output.start + half * size for half in range(halves)]
+        parts = Product(inputs, weights, None, None).blocks(block, firsts, has_output, 0.0, tiles)
         result = parts[0] if limit is None else _gated(parts[0], parts[1], limit)
         place = backend.block(block, tiles.rows, seats)[0], output
         present = jnp.broadcast_to(has_output[None, :], result.shape)
@@ -116,4 +118,4 @@ def _triton(inputs: Array, weights: Array, owners: Array, limit: float | None, t
         grid=(pl.cdiv(size, tiles.outputs), len(owners)),
         warps=tiles.warps,
         stages=tiles.stages,
-    )(inputs, weights, owners)
+    )(inputs, weights.reshape(-1, weights.shape[2]), owners)

@@ -75,7 +75,7 @@ def _kernel(queries_ref: Ref, weights_ref: Ref, entries: PagedEntries, ranks_ref
     head, channels = jnp.arange(backend.block_size(heads, 2**30)), backend.block_size(dim, 2**30)
     # Rows past the last repeat it.
     rows = [jnp.minimum(block * tiles.rows + each, new - 1) for each in range(tiles.rows)]
-    queries = [Places((sequence, row, head), head < heads).load(queries_ref, 0, channels) for row in rows]
+    queries = [Places((sequence, row), (head,), head < heads).load(queries_ref, 0, channels) for row in rows]
     weights = [backend.load(weights_ref.at[sequence, row, head], head < heads) for row in rows]
     visible = functools.reduce(jnp.maximum, [entries.visible[sequence, row] for row in rows])
     committed, layer = jnp.minimum(entries.committed[sequence], visible), entries.layer[0]
@@ -84,10 +84,10 @@ def _kernel(queries_ref: Ref, weights_ref: Ref, entries: PagedEntries, ranks_ref
         return block * tiles.keys + jnp.arange(tiles.keys)
 
     def in_pages(block: Array) -> Places:
-        return Places((layer, *entries.in_pages(sequence, numbers(block))), numbers(block) < committed)
+        return Places((layer,), entries.in_pages(sequence, numbers(block)), numbers(block) < committed)
 
     def in_new(block: Array) -> Places:
-        return Places((sequence, numbers(block)), numbers(block) < visible - committed)
+        return Places((sequence,), (numbers(block),), numbers(block) < visible - committed)
 
     def score(ref: Ref, first: Array | int, block: Array, places: Places, _: None) -> None:
         keys = places.load(ref, 0, channels)
@@ -97,8 +97,8 @@ def _kernel(queries_ref: Ref, weights_ref: Ref, entries: PagedEntries, ranks_ref
 
     sources = (entries.pages, in_pages, 0, committed), (entries.new, in_new, committed, visible)
     for ref, find, first, end in sources:
-        share = (lax.div(pl.cdiv(end - first, tiles.keys) * each, tiles.splits) for each in (split, split + 1))
-        sweep(find, functools.partial(score, ref, first), *share, None)
+        start, stop = (lax.div(pl.cdiv(end - first, tiles.keys) * each, tiles.splits) for each in (split, split + 1))
+        sweep(find, functools.partial(score, ref, first), start, stop, None)
 
 
 def _choose_tiles(queries: Array, capacity: int) -> _Tiles:

@@ -143,11 +143,11 @@ def _window_sources(x: _Operands, sequence: Array, row: Array, size: int) -> lis
 
     def in_ring(block: Array) -> Places:
         back = block * size + jnp.arange(size)
-        return Places((layer[0], slot, lax.rem(length - 1 - back, span)), back < old)
+        return Places((layer[0], slot), (lax.rem(length - 1 - back, span),), back < old)
 
     def in_keys(block: Array) -> Places:
         index = oldest_new + block * size + jnp.arange(size)
-        return Places((sequence, index), index <= row)
+        return Places((sequence,), (index,), index <= row)
 
     blocks = pl.cdiv(old, size), pl.cdiv(row + 1 - oldest_new, size)
     return [_Source(ring, in_ring, 0, blocks[0]), _Source(x.keys, in_keys, 0, blocks[1])]
@@ -176,11 +176,11 @@ def _entry_sources(entries: PagedEntries, chosen: Ref, sequence: Array, query: A
 
     def in_pages(block: Array) -> Places:
         each = numbers(block * size + jnp.arange(size))
-        return Places((layer, *entries.in_pages(sequence, each)), among(each, *spans[0]))
+        return Places((layer,), entries.in_pages(sequence, each), among(each, *spans[0]))
 
     def in_new(block: Array) -> Places:
         each = numbers(block * size + jnp.arange(size))
-        return Places((sequence, each - committed), among(each, *spans[1]))
+        return Places((sequence,), (each - committed,), among(each, *spans[1]))
 
     return [_Source(entries.pages, in_pages, *blocks(*spans[0])), _Source(entries.new, in_new, *blocks(*spans[1]))]
 
@@ -192,7 +192,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, tiles: _Tiles) -> No
     part, query = lax.rem(block, parts), lax.div(block, parts * head_blocks)
     head = lax.rem(lax.div(block, parts), head_blocks) * tiles.heads + jnp.arange(tiles.heads)
     row = query + x.keys.shape[1] - new
-    real, own = row < x.counts[sequence], Places((sequence, query, head), head < heads)
+    real, own = row < x.counts[sequence], Places((sequence, query), (head,), head < heads)
     # Its own channels come first, and serve as the values.
     firsts = [lax.rem(part + each, parts) * tiles.channels for each in range(parts)]
     queries = [own.load(x.queries, first, tiles.channels) for first in firsts]
@@ -211,8 +211,8 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, tiles: _Tiles) -> No
     counts = [jnp.maximum(source.last - source.first, 0) * real for source in sources]
     start, end = (lax.div(sum(counts) * each, tiles.splits) for each in (split, split + 1))
     for source, count in zip(sources, counts, strict=True):
-        share = (source.first + jnp.clip(each, 0, count) for each in (start, end))
-        softmax = sweep(source.find, functools.partial(absorb, source.ref), *share, softmax)
+        first, last = (source.first + jnp.clip(each, 0, count) for each in (start, end))
+        softmax = sweep(source.find, functools.partial(absorb, source.ref), first, last, softmax)
         start, end = start - count, end - count
 
     output, lse = softmax.result(softmax.total == 0)

@@ -89,7 +89,7 @@ def test_costs_count_the_weights_that_a_pass_reads(target, dflash):
     assert model.target == (weights := 3 * layer + 48 + 48 * 48, 4 * weights, 3, 3 * 2 * 2 * 16 * 4)
     assert model.drafter.layers == 2
     table = Scripted.chain(jnp.zeros((999, 999)), 3)
-    assert costs.Costs.of(target, table).drafter == (0, 0, 0, 0), "a table is only looked up"
+    assert costs.Costs.of(target, table).drafter == costs.Model(0, 0, 0, 0), "a table is only looked up"
 
 
 def watch(engine, monkeypatch):

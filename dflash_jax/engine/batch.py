@@ -197,11 +197,12 @@ class Batch:
         """In new arrays, for a CPU's `device_put` may keep using them."""
         zeros: Any = functools.partial(np.zeros, dtype=np.int32)
         pages, lengths = zeros((branches * size, self._limits.context_pages)), zeros(branches * size)
+        slots = zeros(branches * size)
         for row, job in jobs.items():
-            for lease in job.leases:
-                pages[row, : len(lease.ids)], lengths[row] = lease.ids, lease.length
+            for slot, lease in enumerate(job.leases, 2 * job.home):
+                pages[row, : len(lease.ids)], lengths[row], slots[row] = lease.ids, lease.length, slot
                 row += size
-        return PageTable(pages, lengths)
+        return PageTable(pages, lengths, slots if self._limits.slots else None)
 
     def _masks(self, jobs: dict[int, Job], tokens: np.ndarray, parents: np.ndarray) -> np.ndarray:
         """What each row's grammar allows after each node."""

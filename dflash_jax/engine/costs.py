@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding import Caches
 from dflash_jax.drafters import Drafter
 from dflash_jax.models import Target
+from dflash_jax.models.deepseek.experts import Experts
 from pallas_kernels import Int8, Packed
 from pallas_kernels.backend import on_gpu
 
@@ -47,6 +49,12 @@ class Model(NamedTuple):
     weight_bytes: float
     layers: float
     kv_bytes: float  # For each token of context.
+    routed: float = 0.0  # The share of the weights that are routed experts',
+    chosen: float = 0.0  # and the share of those that one row uses.
+
+    def used(self, rows: int) -> float:
+        """The share of the weights that any of that many rows needs."""
+        return 1 - self.routed * (1 - self.chosen) ** rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,27 +65,31 @@ class Costs:
     drafter: Model
     arrays: int
     offloaded: bool = False
+    stepwise: bool = False
 
     @classmethod
-    def of(cls, target: Target, drafter: Drafter) -> Self:
-        pools = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, 1))
-        (_, target_kv), (_, drafter_kv) = _count(pools.target), _count(pools.drafter)
+    def of(cls, target: Target, drafter: Drafter, page_size: int = PAGE_SIZE) -> Self:
+        pools = jax.eval_shape(lambda: Caches.empty(target, drafter, 1, page_size, slots=0))
+        (_, target_kv), (_, drafter_kv) = _count(pools.target) / page_size, _count(pools.drafter) / page_size
         head = getattr(target, "head", target.embedding)
         # An embedding is only looked up, unless it is the head too.
         verifying = _count(target) - _count(target.embedding) * (head is not target.embedding)
-        drafting = _count(drafter.multiplied_weights(target))
+        drafting = _count(multiplied := drafter.multiplied_weights(target))
+        drafter_layers = max(target.layer_count * drafter_kv / max(target_kv, 1), drafter.stepwise)
         return cls(
             GPU if on_gpu() else CPU,
             "bfloat16" if target.embedding.dtype == jnp.bfloat16 else "float32",
-            Model(verifying[0], verifying[1], target.layer_count, target_kv),
-            Model(drafting[0], drafting[1], target.layer_count * drafter_kv / max(target_kv, 1), drafter_kv),
+            Model(verifying[0], verifying[1], target.layer_count, target_kv, *_routing(target, verifying[0])),
+            Model(drafting[0], drafting[1], drafter_layers, drafter_kv, *_routing(multiplied, drafting[0])),
             len(jax.tree.leaves((target, drafter))),
+            stepwise=drafter.stepwise,
         )
 
     def round_seconds(self, sequences: int, nodes: int, context: int) -> float:
         """`context` is the sum of the sequences' lengths."""
-        drafting = self._pass_seconds(self.drafter, sequences, min(nodes, _DRAFTER_ROWS), context)
-        return self._pass_seconds(self.target, sequences, nodes, context) + drafting * (nodes > 1)
+        passes, rows = (nodes - 1, 1) if self.stepwise else (nodes > 1, min(nodes, _DRAFTER_ROWS))
+        drafting = passes * self._pass_seconds(self.drafter, sequences, rows, context)
+        return self._pass_seconds(self.target, sequences, nodes, context) + drafting
 
     def burst(self, sequences: int, nodes: int) -> int:
         """Rounds in one dispatch: enough that the device does not wait for the host."""
@@ -93,14 +105,23 @@ class Costs:
 
     def _pass_seconds(self, model: Model, sequences: int, nodes: int, context: int) -> float:
         device, rows = self.device, sequences * nodes
-        reading = model.weight_bytes / device.bytes_per_second / (device.one_row_speedup if rows == 1 else 1)
-        multiplying = 2 * model.weights * rows / device.flops[self.dtype]
+        bytes_per_second = device.bytes_per_second * (device.one_row_speedup if rows == 1 else 1)
+        reading = model.weight_bytes * model.used(rows) / bytes_per_second
+        multiplying = 2 * model.weights * model.used(1) * rows / device.flops[self.dtype]
         products = (reading**1.5 + multiplying**1.5) ** (1 / 1.5)  # They overlap, but not wholly.
         sweeps = (1 + math.ceil(nodes / _NODES_PER_SWEEP)) / 2
         attention = context * model.kv_bytes * sweeps / device.bytes_per_second
         attention += context * model.kv_bytes / device.bus_bytes_per_second * self.offloaded
         launching = device.layer_seconds * (1 if rows <= _FUSED_ROWS else 1.4)
         return products + attention + model.layers * (launching + rows * device.row_seconds)
+
+
+def _routing(tree: Any, weights: float) -> tuple[float, float]:
+    """`Model.routed` and `Model.chosen`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Experts))
+    if not (mixtures := [node for node in nodes if isinstance(node, Experts)]):
+        return 0.0, 0.0
+    return sum(each.routed_weights for each in mixtures) / weights, mixtures[0].top / len(mixtures[0].router)
 
 
 def _count(tree: Any) -> np.ndarray:

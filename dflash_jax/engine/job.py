@@ -18,7 +18,8 @@ class Job:
         self.borrowed = False  # Whether it has used pages that it did not write.
         self.passed_over = 0  # The prefill passes that have gone to others since its last.
         self._resumed = bool(request.output)
-        self.slot = 0
+        self.slot = 0  # Its row in the batch, which changes when that is rebuilt.
+        self.home = 0  # Where a stateful model keeps its state, for as long as it is admitted.
         self.decoding = False
         self.to_read = 0  # When it was admitted, which decides the chunk that it takes when alone.
         self.room = 0  # The output that its pages can hold.
@@ -58,8 +59,8 @@ class Job:
         shared = sum(self._pages.holders[page] > 0 for lease in self.leases for page in lease.found())
         return self.lacking(len(self.request.output)) - shared
 
-    def admit(self, slot: int) -> None:
-        self.slot = slot
+    def admit(self, slot: int, home: int) -> None:
+        self.slot, self.home = slot, home
         self.adopt()
         self.cover(len(self.request.output))
         # No longer than its prompt, so that resuming compiles nothing.

@@ -46,7 +46,11 @@ class Plan:
             return offer(target, drafter, state.history(_MOST_NODES), state.caches.drafter)
 
         nodes = jax.eval_shape(largest, target, drafter, state).tokens.shape[1]
-        return cls(Costs.of(target, drafter), tree, min(nodes, _MOST_NODES) if tree == "auto" else nodes)
+        return cls(
+            Costs.of(target, drafter, state.caches.page_size),
+            tree,
+            min(nodes, _MOST_NODES) if tree == "auto" else nodes,
+        )
 
     def offloaded(self, context: int) -> Self:
         """For sequences of at least `context` tokens, whose KV crosses the bus in every round."""

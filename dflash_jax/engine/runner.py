@@ -44,7 +44,7 @@ class Stats:
 
 
 class Runner:
-    """`sampler` options go to `SamplerState.create`."""
+    """`sampler` options go to `SamplerState.on_host`."""
 
     def __init__(
         self, target: Target, drafter: Drafter, rule: AcceptRule, limits: Limits, tree: TreeOption, **sampler: Any

@@ -43,7 +43,7 @@ class Scheduler:
         self.waiting: collections.OrderedDict[Request, Job] = collections.OrderedDict()
         self.admitted: dict[Request, Job] = {}
         self._layout, self._grammar, self._wasted_seconds = Layout(1, 1, None), False, 0.0
-        self._steps_since_prefill = 0
+        self._steps_since_prefill, self._free_homes = 0, list(range(self._limits.max_batch))
 
     def submit(self, request: Request) -> None:
         # A page from the prefix cache comes without its states.
@@ -98,7 +98,7 @@ class Scheduler:
                 break
             self.admitted[request] = job
             del self.waiting[request]
-            job.admit(next(free_slots))
+            job.admit(next(free_slots), self._free_homes.pop())
             growing += job.growing
 
         self._wanted = Layout.of(self._limits.batch_bucket(len(self.admitted)), list(self.admitted))
@@ -244,6 +244,7 @@ class Scheduler:
     def _release(self, request: Request, *, spoilt: bool = False) -> None:
         if job := self.admitted.pop(request, None):
             job.release(spoilt=spoilt)
+            self._free_homes.append(job.home)
             self.batch.reseat(job.slot)
         if not self.admitted:
             self.batch.flights.clear()

@@ -167,9 +167,8 @@ class SamplingParams:
         """These settings, with a fresh seed if they had none."""
         if self.seed is not None:
             return self
-        seeded = object.__new__(
-            type(self)
-        )  # `replace` would check every field again, for each of thousands of prompts.
+        # `replace` would check every field again, for each of thousands of prompts.
+        seeded = object.__new__(type(self))
         # 53 bits, so that the seed survives JSON readers that hold numbers as doubles.
         vars(seeded).update(vars(self), seed=secrets.randbits(53))
         return seeded

@@ -1,6 +1,5 @@
 """A softmax-weighted mean for each channel, which can be merged with another."""
 
-import functools
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -31,7 +30,8 @@ class Pool(NamedTuple):
 
     def where(self, condition: Array, otherwise: "Pool | None" = None) -> "Pool":
         """Selects, because a stale NaN times 0 is NaN. By default the alternative is an empty pool."""
-        return Pool(*map(functools.partial(jnp.where, condition), self, otherwise or (_FLOOR, 0.0, 0.0)))
+        pairs = zip(self, otherwise or (_FLOOR, 0.0, 0.0), strict=True)
+        return Pool(*(jnp.where(condition, own, other) for own, other in pairs))
 
 
 def _ratio(weighted: Array, total: Array) -> Array:

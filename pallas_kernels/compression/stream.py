@@ -102,7 +102,8 @@ class Stream:
         if self._channels is None:
             return jnp.where(present, array.at[index].get(mode="clip"), 0).astype(jnp.float32)
         place = [each[:, None] if each.ndim else each for each in map(jnp.int32, index)]
-        return backend.load(array.at[*place, self._channels], present & self._has_channel).astype(jnp.float32)
+        channels = self._channels[None, :] if present.ndim else self._channels
+        return backend.load(array.at[*place, channels], present & self._has_channel).astype(jnp.float32)
 
 
 def stacked(state: list[Pool]) -> Array:

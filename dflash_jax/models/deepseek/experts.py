@@ -12,12 +12,16 @@ from pallas_kernels import linear, mix_experts
 
 class Experts(struct.PyTreeNode):
     router: Float[Array, "routed hidden"]
-    # One of these chooses the experts: a bias that is added to their scores, or a table by token id.
-    bias: Float32[Array, " routed"] | None
-    by_token: Int32[Array, "vocab top"] | None
+    # A bias for the scores, of which the best are chosen, or else each token id's experts.
+    choice: Float32[Array, " routed"] | Int32[Array, "vocab top"]
     # The shared expert is the last.
     gate_up: Float[Array, "experts two_widths hidden"]
     down: Float[Array, "experts hidden width"]
+    top: int = struct.field(pytree_node=False)  # The routed experts that a row uses.
+
+    @property
+    def routed_weights(self) -> int:
+        return (self.gate_up.size + self.down.size) // len(self.down) * len(self.router)
 
     def __call__(
         self,
@@ -30,10 +34,10 @@ class Experts(struct.PyTreeNode):
         flat, implementation = inputs.reshape(tokens.size, -1), config.implementation
         logits = linear(flat, self.router, out_dtype=jnp.float32, implementation=implementation)
         scores = jnp.sqrt(jax.nn.softplus(logits))
-        if self.by_token is None:
-            chosen = lax.top_k(scores + self.bias, config.experts_top)[1]
+        if self.choice.ndim == 1:
+            chosen = lax.top_k(scores + self.choice, self.top)[1]
         else:
-            chosen = self.by_token.at[tokens.ravel()].get(mode="clip")
+            chosen = self.choice.at[tokens.ravel()].get(mode="clip")
         weights = jnp.take_along_axis(scores, chosen, axis=1, mode="clip")
         weights *= config.routed_scale / (weights.sum(axis=1, keepdims=True) + 1e-20)
 
@@ -41,5 +45,5 @@ class Experts(struct.PyTreeNode):
             return jnp.pad(routed, ((0, 0), (0, 1)), constant_values=shared)
 
         chosen, weights = jnp.where(real.reshape(-1, 1), and_shared(chosen, config.experts), -1), and_shared(weights, 1)
-        options = {"limit": config.gate_limit, "implementation": implementation}
-        return mix_experts(flat, self.gate_up, self.down, chosen, weights, **options).reshape(inputs.shape)  # type: ignore[arg-type]
+        arrays = flat, self.gate_up, self.down, chosen, weights
+        return mix_experts(*arrays, limit=config.gate_limit, implementation=implementation).reshape(inputs.shape)

@@ -128,12 +128,12 @@ def _experts(tensors: Tensors, name: str, config: Config, hashed: bool) -> Exper
         each = [tensors.take(f"{module}.{part}.weight", *shape) for module in modules for part in parts]
         return jnp.concatenate(each).reshape(len(modules), -1, shape[1])
 
-    bias = by_token = None
     if hashed:
-        by_token = tensors.take(f"{name}.gate.tid2eid", config.vocab_size, config.experts_top, dtype=jnp.int32)
-        for extreme in (by_token.min(), by_token.max()):
+        choice = tensors.take(f"{name}.gate.tid2eid", config.vocab_size, config.experts_top, dtype=jnp.int32)
+        for extreme in (choice.min(), choice.max()):
             checks.integer(f"an expert in {name}.gate.tid2eid", int(extreme), 0, count - 1)
     else:
-        bias = _exact(tensors, f"{name}.gate.bias", count)
+        choice = _exact(tensors, f"{name}.gate.bias", count)
     router = tensors.take(f"{name}.gate.weight", count, hidden)
-    return Experts(router, bias, by_token, stack(("w1", "w3"), width, hidden), stack(("w2",), hidden, width))
+    gate_up, down = stack(("w1", "w3"), width, hidden), stack(("w2",), hidden, width)
+    return Experts(router, choice, gate_up, down, config.experts_top)
