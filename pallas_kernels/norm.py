@@ -74,7 +74,7 @@ def _gradient_kernel(
         gains = jnp.broadcast_to(gain, total.shape)
         through_norm, of_gains = jax.vjp(functools.partial(_norm, eps=eps, size=size), total, gains)[1](of_norm)
         backend.store(sum_ref.at[rows, span], (of_total + through_norm).astype(sum_ref.dtype), mask=present)
-        return share + of_gains
+        return share + jnp.where(present, of_gains, 0.0)  # With no epsilon, a padding row's is NaN.
 
     share = lax.fori_loop(0, _TURNS, turn, jnp.zeros((block_rows, span.size), jnp.float32))
     backend.store(share_ref.at[own, span], share.sum(axis=0), mask=has_column)

@@ -140,7 +140,7 @@ def _gradient_kernel(
         result = jnp.where(member == members - 1, cotangents[index], of_halves[index]).astype(gradient_ref.dtype)
         backend.store(gradient_ref.at[rows, kv_head, member, side], result, mask=present)
         if of_gains:
-            share_ref[member, pl.program_id(0), kv_head, side] = of_gains[index].sum(axis=0)
+            share_ref[member, pl.program_id(0), kv_head, side] = jnp.where(present, of_gains[index], 0.0).sum(axis=0)
 
 
 def _grid(qkv: Array) -> tuple[int, tuple[int, int, int]]:

@@ -209,11 +209,16 @@ DIFFERENTIABLE = {
     ),
     "parts": (lambda *arrays, **how: linear_parts(*arrays, **how).sum(axis=0), [(19, 100), (70, 100)]),
     "norm": (add_and_norm, [(3, 101, 100), (2, 3, 101, 100), (100,)]),
+    "norm with no epsilon": (functools.partial(add_and_norm, eps=0), [(5, 100), (1, 5, 100), (100,)]),
     "wide norm": (add_and_norm, [(16, 4100), (1, 16, 4100), (4100,)]),
     "rotation": (lambda qkv, **how: rotate_qkv(qkv, *turns(21, 16), **how), [(21, 2, 3, 16)]),
     "normed rotation": (
         lambda qkv, gains, **how: rotate_qkv(qkv, *turns(37, 64), gains=gains, **how),
         [(37, 2, 5, 64), (2, 64)],
+    ),
+    "rotation with no epsilon": (
+        lambda qkv, gains, **how: rotate_qkv(qkv, *turns(5, 16), gains=gains, eps=0, **how),
+        [(5, 1, 3, 16), (2, 16)],
     ),
     "qkv": (
         lambda x, weight, gains, **how: project_qkv(x, weight, *turns(5, 32), kv_heads=2, head_gains=gains, **how),
