@@ -7,12 +7,11 @@ import sys
 import tempfile
 import time
 
-import numpy as np
-
 from benchmarks import workloads as w
 from benchmarks.acceptance import chain_engine, served_tau
 from dflash_jax import training
 from dflash_jax.capture import Captures
+from dflash_jax.training.evaluation import tokens_a_round
 
 
 def train(folder, **flags):
@@ -26,8 +25,7 @@ def train(folder, **flags):
 def replayed_tau(engine, captures):
     drafter, target, texts = engine.drafter, engine.target, training.Texts.of(Captures(captures), rows=8192)
     lessons = (training.prepare(target, batch, drafter.taps) for batch in texts.in_order(anchors=64))
-    lengths = np.concatenate([training.accept_lengths(drafter, target, lesson) for lesson in lessons])
-    return float(lengths.sum() / np.count_nonzero(lengths))
+    return tokens_a_round(drafter, target, lessons)
 
 
 def train_and_serve(folder, model, train_prompts, prompts, recipe=w.TRAINED):

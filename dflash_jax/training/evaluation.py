@@ -1,7 +1,10 @@
 """Replays decoding over finished texts, to count the tokens that each round would emit."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Int32
 
@@ -9,6 +12,12 @@ from dflash_jax.drafters import DFlash
 from dflash_jax.models import Llama
 from dflash_jax.training.blocks import context_of, draft_rows, run_blocks
 from dflash_jax.training.lessons import Lesson
+
+
+def tokens_a_round(drafter: DFlash, target: Llama, lessons: Iterable[Lesson]) -> float:
+    """The mean of the lessons' `accept_lengths`."""
+    lengths = np.concatenate([accept_lengths(drafter, target, lesson) for lesson in lessons])
+    return float(lengths.sum() / np.count_nonzero(lengths))
 
 
 @jax.jit

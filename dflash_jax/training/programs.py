@@ -10,7 +10,7 @@ import numpy as np
 from dflash_jax.drafters import DFlash
 from dflash_jax.models import Llama
 from dflash_jax.training.batches import Batch, Texts
-from dflash_jax.training.evaluation import accept_lengths
+from dflash_jax.training.evaluation import accept_lengths, tokens_a_round
 from dflash_jax.training.lessons import Lesson, prepare
 from dflash_jax.training.losses import Objective
 from dflash_jax.training.recipe import Recipe
@@ -44,10 +44,7 @@ class Programs:
         return _with_anchors(self._prepare(self.target, _without_anchors(batch)), batch)
 
     def tau(self, drafter: DFlash, texts: Texts) -> float:
-        """Tokens a round."""
-        lessons = map(self.lesson, texts.in_order(self._replayed_together))
-        lengths = np.concatenate([accept_lengths(drafter, self.target, lesson) for lesson in lessons])
-        return float(lengths.sum() / np.count_nonzero(lengths))
+        return tokens_a_round(drafter, self.target, map(self.lesson, texts.in_order(self._replayed_together)))
 
     def _compile(self, drafter: DFlash, stored: int) -> None:
         """Into JAX's own cache, where calls will find them."""
