@@ -55,10 +55,12 @@ py_library(
     ),
     data = [
         "pyproject.toml",
+        "tests/golden/deepseek_v4.npz",
         "tests/golden/outputs.npz",
     ],
     deps = [
         ":library",
+        "@pypi//ml_dtypes",
         "@pypi//pytest",
         "@pypi//scipy",
         "@pypi//tokenizers",

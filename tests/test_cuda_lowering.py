@@ -9,7 +9,10 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding, training
 from dflash_jax.attention import HostKVCache, PageTable, paged_attention
+from dflash_jax.drafters import load_mtp
+from dflash_jax.models import load_target
 from pallas_kernels import Int8, Packed, linear, linear_parts, project_qkv, span_attention
+from tests import tiny_v4
 
 
 def lower(function, *arguments, card="NVIDIA H100"):
@@ -78,6 +81,16 @@ def test_the_whole_loop_takes_every_kernel_by_default(target, dflash, dtype):
         "write_pages",
     ):
         assert f'name = "{kernel}"' in text
+
+
+@pytest.mark.parametrize("dtype, card", [("bfloat16", "NVIDIA H100"), ("float32", "NVIDIA L4")])
+def test_deepseek_v4_takes_its_kernels(tmp_path, dtype, card):
+    target = load_target(tiny_v4.write(tmp_path, tiny_v4.CONFIG | {"max_position_embeddings": 2**15}), dtype=dtype)
+    models = target, load_mtp(tmp_path, target, nodes=2)
+    state = decoding.DecodeState.create(*models, [[1, 2]], dj.SamplingParams(max_new_tokens=30_000))
+    text = lower(decoding.run, *models, state, card=card)
+    kernels = ["pool_chunks", "pool_prefixes", "write_rows", "latent_attention", "experts", "sinkhorn"]
+    assert all(f'name = "{kernel}"' in text for kernel in [*kernels, "score_entries", "group_tops", "top_indices"])
 
 
 @pytest.mark.parametrize("family, mix", [("dflash2", (1, 0, 0)), ("dspark", (0.1, 0.2, 1.8))])
