@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import dflash_jax as dj
+from dflash_jax.drafters import load_mtp
 from dflash_jax.engine import costs
 from dflash_jax.engine.pacer import Pacer
 from dflash_jax.engine.plan import Plan
+from dflash_jax.models import load_target
+from tests import tiny_v4
 from tests.doubles import Scripted, Table, greedy
 
 MODELS = {
@@ -86,10 +89,22 @@ def test_larger_batches_take_smaller_trees():
 def test_costs_count_the_weights_that_a_pass_reads(target, dflash):
     model = costs.Costs.of(target, dflash)
     layer = 48 * (128 + 64 + 3 * 80) + 2 * 48 + 2 * 16
-    assert model.target == (weights := 3 * layer + 48 + 48 * 48, 4 * weights, 3, 3 * 2 * 2 * 16 * 4)
+    weights = 3 * layer + 48 + 48 * 48
+    assert model.target == costs.Model(weights, 4 * weights, 3, 3 * 2 * 2 * 16 * 4)
     assert model.drafter.layers == 2
     table = Scripted.chain(jnp.zeros((999, 999)), 3)
     assert costs.Costs.of(target, table).drafter == costs.Model(0, 0, 0, 0), "a table is only looked up"
+
+
+def test_costs_count_only_the_chosen_experts_and_each_step_of_the_mtp_head(tmp_path):
+    target = load_target(tiny_v4.write(tmp_path))
+    model = costs.Costs.of(target, load_mtp(tmp_path, target))
+    unchosen = 4 * (8 - 2) * 3 * 64 * 32
+    assert model.target.weights * (1 - model.target.used(1)) == pytest.approx(unchosen)
+    assert model.target.used(1000) == pytest.approx(1)
+    alone = costs.Costs.of(target, dj.Drafter())
+    one, three = (model.round_seconds(1, nodes, 0) - alone.round_seconds(1, nodes, 0) for nodes in (2, 4))
+    assert one > 0 and three == pytest.approx(3 * one)
 
 
 def watch(engine, monkeypatch):
