@@ -75,8 +75,9 @@ def _mix(
 
 
 def _gated(gate: Array, up: Array, limit: float) -> Array:
-    gate = jnp.where(gate > limit, limit, gate)  # A kernel's minimum would turn NaN into the limit.
-    return gate * lax.logistic(gate) * jnp.clip(up, -limit, limit)
+    # A kernel's minimum and maximum would turn NaN into the limit.
+    gate, up = (jnp.where(each > limit, limit, each) for each in (gate, up))
+    return gate * lax.logistic(gate) * jnp.where(up < -limit, -limit, up)
 
 
 def _reference(seated: Array, gate_up: Array, down: Array, owners: Array, limit: float) -> Array:

@@ -203,8 +203,9 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, tiles: _Tiles) -> No
         return softmax.weigh(scores, keys[0], places.present[None, :], dim**-0.5)
 
     has_sink = own.present & real & (split == 0)
-    sinks = jnp.maximum(backend.load(x.sinks.at[head], has_sink, NO_SCORE) * math.log2(math.e), NO_SCORE)
-    softmax = RunningSoftmax(sinks, (sinks > NO_SCORE).astype(jnp.float32), queries[0].astype(jnp.float32) * 0)
+    sinks = backend.load(x.sinks.at[head], has_sink, -jnp.inf) * math.log2(math.e)
+    top = jnp.maximum(sinks, NO_SCORE)
+    softmax = RunningSoftmax(top, backend.exp2(sinks - top), queries[0].astype(jnp.float32) * 0)
 
     sources = _window_sources(x, sequence, row, tiles.keys)
     sources += [] if x.entries is None else _entry_sources(x.entries, x.chosen, sequence, query, tiles.keys)

@@ -33,7 +33,7 @@ def write_rows(
         raise ValueError(f"the pool has {len(pool)} layers, but there are rows for {len(rows)}")
     for each in rows:
         checks.shapes(rows=(each, (len(sources), rows[0].shape[1], pool.shape[-1])), places=(places, sources.shape))
-    write = _triton if backend.uses_triton(implementation) else _reference
+    write = backend.with_gradient_of(_reference, _triton) if backend.uses_triton(implementation) else _reference
     if not (pool.size and sources.size):
         return pool
     flat = pool.reshape(len(pool), -1, pool.shape[-1])

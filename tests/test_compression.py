@@ -143,7 +143,8 @@ STATE, ROWS, BIAS = CompressedState.empty(layers=1, slots=2, dim=4, ratio=3), np
         ({"lengths": [-1, 0]}, "length"),
         ({"lengths": [0.5, 0]}, "must be integers"),
         ({"lengths": [0]}, "lengths must have shape"),
-        ({"layer": 1}, "layer 1"),
+        ({"layer": np.int64(1)}, "layer must be an integer from 0 to 0"),
+        ({"rows": ROWS[[0, 1, 1]]}, "3 sequences need as many slots"),
         ({"rows": ROWS[..., :4]}, "rows must have shape"),
         ({"rows": ROWS[0]}, "rows must be"),
         ({"bias": BIAS[:2]}, "3 positions"),
@@ -165,3 +166,27 @@ def test_an_accepted_count_out_of_range_raises_and_under_jit_spoils_its_slot(pre
     assert np.isnan(spoilt).all() and np.isfinite(sound).all()
     with pytest.raises(ValueError, match="each of the state's 1 layers"):
         commit(STATE, drafts * 2, [1, 1])
+
+
+@pytest.mark.parametrize(
+    "second, message", [({}, "with layer=0, not layer=1"), ({"layer": 1, "slots": [1, 0]}, "slots")]
+)
+def test_a_commit_refuses_speculations_that_do_not_belong_together(second, message):
+    state = CompressedState.empty(layers=2, slots=2, dim=4, ratio=3)
+    drafts = [compression.speculate(state, ROWS, BIAS, [0, 1], **options) for options in ({}, second)]
+    with pytest.raises(ValueError, match=message):
+        compression.commit(state, drafts, [1, 1])
+
+
+def test_gradients_flow_through_the_state(implementation):
+    """An entry's weights sum to 1 in each channel, however its tokens came."""
+
+    def total(rows):
+        options = {"bias": BIAS, "implementation": implementation}
+        state, _ = compression.extend(STATE, rows[:, :2], lengths=[0, 0], **options)
+        return compression.speculate(state, rows[:, 2:], lengths=[2, 2], **options).entries.values.sum()
+
+    rows = np.random.default_rng(0).standard_normal(ROWS.shape, np.float32)
+    gradient = jax.jit(jax.grad(total))(rows)
+    np.testing.assert_allclose(gradient[:, :3, :4], jax.nn.softmax(rows[:, :3, 4:], axis=1), 1e-5)
+    assert np.isfinite(gradient).all() and not gradient[:, 3:].any()

@@ -105,7 +105,7 @@ def test_pure_functions_take_one_branch_of_a_tree_and_fail_a_row_that_leaves_it(
         ({"prefix_cache": True}, "prefix_cache"),
         ({"offload": True}, "offload"),
         ({"quantize": "int8"}, "quantized or packed"),
-        ({"page_size": 16}, "multiple of this model's compression ratio 128"),
+        ({"page_size": 16}, "must be a multiple of 128"),
     ],
 )
 def test_an_option_that_it_cannot_honour_raises(target, options, message):

@@ -23,16 +23,18 @@ def extend(
     bias: Float[Array, "ratio width"],
     lengths: Int32[ArrayLike, " batch"],
     *,
+    counts: Int32[ArrayLike, " batch"] | None = None,
+    slots: Int32[ArrayLike, " batch"] | None = None,
     layer: int | Int32[Array, ""] = 0,
     implementation: Implementation = None,
-    **options: Any,
 ) -> tuple[CompressedState, Entries]:
     """Appends rows to one layer, and returns the entries that they close. The arguments are as for `speculate`."""
-    whole = speculate(state, rows, bias, lengths, layer=layer, prefixes=False, implementation=implementation, **options)
+    options: dict[str, Any] = {"counts": counts, "slots": slots, "layer": layer, "implementation": implementation}
+    whole = speculate(state, rows, bias, lengths, prefixes=False, **options)
     # To the write, the layers' slots are all one layer's.
-    layers, slots, *rest = state.pools.shape
-    flat, places = state.pools.reshape(1, layers * slots, *rest), layer * slots + whole.slots
-    whole = whole.replace(slots=jnp.where(within(whole.slots, slots), places, -1))
+    layers, size, *rest = state.pools.shape
+    flat, places = state.pools.reshape(1, layers * size, *rest), layer * size + whole.slots
+    whole = whole.replace(slots=jnp.where(within(whole.slots, size), places, -1), layer=0)
     written = commit(state.replace(pools=flat), [whole], whole.counts, implementation=implementation)
     return state.replace(pools=written.pools.reshape(state.pools.shape)), whole.entries
 
@@ -64,15 +66,18 @@ def speculate(
     """
     if bias.shape[:1] != (state.ratio,):
         raise ValueError(f"bias must have a row for each of the state's {state.ratio} positions, not {bias.shape}")
-    batch, new = len(rows), rows.shape[1] if rows.ndim > 1 else 0
+    batch, new, (layers, size, *_) = len(rows), rows.shape[1] if rows.ndim > 1 else 0, state.pools.shape
+    if slots is None and rows.ndim == 3 and batch > size:
+        raise ValueError(f"{batch} sequences need as many slots, and the state has {size}")
+    known_layer = checks.integer("layer", known[0], 0, layers - 1) if (known := _known(layer)) else None
     counts = np.full(batch, new) if counts is None else counts
     slots = np.arange(batch) if slots is None else slots
     x = Operands.of(state.pools, layer, rows, bias, *map(_integers, (slots, lengths, counts)))
-    _check_rows(slots, lengths, counts, new, state.pools.shape[1])
+    _check_rows(slots, lengths, counts, new, size)
     states, values = (pool_prefixes if prefixes else pool_chunks)(x, implementation)
     first, counts = lax.div(x.lengths, state.ratio), jnp.clip(x.counts, 0, new)
     entries = Entries(values, first, lax.div(x.lengths + counts, state.ratio) - first)
-    return Speculation(states, entries, x.slots, jnp.ones_like(counts) if prefixes else counts, counts)
+    return Speculation(states, entries, x.slots, jnp.ones_like(counts) if prefixes else counts, counts, known_layer)
 
 
 def commit(
@@ -93,6 +98,11 @@ def commit(
         return state
     first, counts = speculations[0], _integers(accepted)
     shapes(accepted=(counts, first.counts.shape))
+    for layer, each in enumerate(speculations):
+        if each.layer not in (layer, None):
+            raise ValueError(f"speculations[{layer}] was made with layer={each.layer}, not layer={layer}")
+        if (both := _known(each.slots, each.counts, first.slots, first.counts)) and both[:2] != both[2:]:
+            raise ValueError(f"speculations[{layer}] has other slots or counts than the first")
     shapes(**{"a speculation's states": (first.states, (*first.states.shape[:2], *state.pools.shape[2:]))})
     if known := _known(accepted, first.least, first.counts):
         for count, least, most in zip(*known, strict=True):
@@ -111,7 +121,7 @@ def _integers(values: Any) -> Array:
     return array
 
 
-def _known(*arrays: Any) -> list[list[int]] | None:
+def _known(*arrays: Any) -> list[Any] | None:
     """Their values, unless any is being traced."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arrays))
     return None if traced else [np.asarray(each).tolist() for each in arrays]

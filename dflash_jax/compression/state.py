@@ -43,3 +43,4 @@ class Speculation(struct.PyTreeNode):
     slots: Int32[Array, " batch"]
     least: Int32[Array, " batch"]
     counts: Int32[Array, " batch"]
+    layer: int | None = struct.field(pytree_node=False)  # None if it was traced.

@@ -33,7 +33,8 @@ class Caches(struct.PyTreeNode):
         """A stateful model needs a slot for each sequence."""
 
         def cache(model: Any) -> Any:
-            return model.empty_cache(pages, page_size, *[slots] * is_stateful(model))
+            sizes = (pages, page_size, slots) if is_stateful(model) else (pages, page_size)
+            return model.empty_cache(*sizes)
 
         stateful = is_stateful(target) or is_stateful(drafter)
         return cls(cache(target), cache(drafter), pages, page_size, slots if stateful else None)
@@ -56,7 +57,8 @@ class Caches(struct.PyTreeNode):
         """The pools' shapes. Raises if any is of a kind that cannot live on the host."""
         shapes = jax.eval_shape(lambda: cls.empty(target, drafter, pages, page_size))
         if shapes.slots or not all(map(_is_pool, jax.tree.leaves(shapes, is_leaf=_is_pool))):
-            raise ValueError("offload needs a target and a drafter that keep nothing but a KVCache")
+            names = f"{type(target).__name__} and {type(drafter).__name__}"
+            raise ValueError(f"offload needs a target and a drafter that keep nothing but a KVCache, unlike {names}")
         return shapes
 
 

@@ -29,7 +29,7 @@ class Grammars:
             raise ValueError("json_schema and regex need the model's eos_token_id, to end the output with")
         self._matchers, self._eos = llguidance.LLMatcher, list(eos_token_ids)
         self._vocabulary = llguidance.hf.from_tokenizer(tokenizer.wrapped, max(vocab_size, tokenizer.size), self._eos)
-        self._ended = masks.pack_bits(masks.among(self._eos, vocab_size))
+        self._ended = masks.pack_ids([self._eos], vocab_size)[0]
         self._compile = functools.lru_cache(64)(self._compile_anew)
 
     def of(self, params: SamplingParams) -> "Grammar":

@@ -74,6 +74,7 @@ class Intake:
         if all(each.guidance_scale == 1 for each in params) and any(each is not None for each in negatives):
             raise ValueError("a negative prompt has no effect without a guidance_scale other than 1")
 
+        # `checks.about` would do this, but slows a call with thousands of prompts.
         def named(index: int, error: ValueError) -> ValueError:
             return ValueError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error))
 

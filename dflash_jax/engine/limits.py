@@ -24,6 +24,8 @@ _MOST_PINNED_BYTES = 60 * 2**30
 _MOST_ROUND_ROWS = 4096
 # A model no wider than this needs four times the rows to fill a GPU.
 _SMALL_HIDDEN_SIZE = 1024
+# Each row of a batch has room for the longest text, which prefill uploads and n-gram drafting searches.
+_LONGEST_BY_DEFAULT = 2**18
 # Attention over a chunk this long takes longer than the bus needs to bring it the context.
 _OFFLOAD_CHUNK = 16_384
 
@@ -64,7 +66,7 @@ class Limits:
         batch = _given("max_batch", max_batch, widest if on_gpu() else 8)
         chunk = _given("prefill_chunk", prefill_chunk, 2048 * scale if on_gpu() else 128)
         page_size = checks.integer("page_size", page_size, 1)
-        context = _given("max_context", max_context, target.max_context)
+        context = _given("max_context", max_context, min(target.max_context, _LONGEST_BY_DEFAULT))
         if context > target.max_context:
             raise ValueError(f"max_context={context} exceeds the model's limit of {target.max_context}")
         if not checks.flag("offload", offload) and (host_tokens, offload_block) != (None, None):
@@ -104,7 +106,8 @@ class Limits:
             host_pages = min(min(memory // 2, _MOST_PINNED_BYTES) // page_bytes, context_pages)
             host_pages = pool("host_tokens", host_tokens, max(host_pages, least), memory)
 
-        room, remedy = max(pages, host_pages) * page_size, "host_tokens" if offload else "kv_tokens, or offload=True"
+        room = max(pages, host_pages) * page_size
+        remedy = "host_tokens" if offload else "kv_tokens" if slots else "kv_tokens, or offload=True"
         if max_context is not None and context > room:
             raise ValueError(f"max_context={max_context} exceeds the pool's {room} tokens; it needs more {remedy}")
         advice = "raise max_context" if context < target.max_context else "the model's limit; lower max_new_tokens"

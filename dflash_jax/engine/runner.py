@@ -59,8 +59,9 @@ class Runner:
 
         def batch(limits: Limits) -> Batch:
             sizes = target, drafter, limits.pages, limits.page_size
-            block = limits.offload_block
-            pools = functools.partial(Caches.on_host if block else Caches.empty, *sizes, block or limits.slots)
+            pools = functools.partial(Caches.empty, *sizes, slots=limits.slots)
+            if block := limits.offload_block:
+                pools = functools.partial(Caches.on_host, *sizes, block=block)
             return Batch(Programs(target, drafter, rule, waits), limits, pools, **sampler)
 
         resident = batch(limits)

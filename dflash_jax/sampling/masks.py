@@ -30,9 +30,3 @@ def in_ranges(ranges: Iterable[tuple[int, int]], vocab_size: int) -> Bool[np.nda
     for start, stop in ranges:
         inside[start:stop] = True
     return inside
-
-
-def among(ids: Sequence[int] | np.ndarray, vocab_size: int) -> Bool[np.ndarray, " vocab"]:
-    listed = np.zeros(vocab_size, bool)
-    listed[np.asarray(ids, int)] = True
-    return listed

@@ -17,7 +17,7 @@ _TILE_ROWS, _TILE_SIZE, _WARPS = 128, 4096, 4
 
 def pool_chunks(x: Operands, implementation: Implementation = None) -> tuple[Array, Array]:
     """The state after all of each sequence's rows, as its only prefix, and the entries that close. Others are 0."""
-    return _triton(x) if backend.uses_triton(implementation) else _reference(x)
+    return backend.with_gradient_of(_reference, _triton)(x) if backend.uses_triton(implementation) else _reference(x)
 
 
 def _tile_rows(ratio: int) -> int:

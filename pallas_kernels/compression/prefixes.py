@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 8
 
 def pool_prefixes(x: Operands, implementation: Implementation = None) -> tuple[Array, Array]:
     """The state after each row, which past a count stays the last, and the entries that close. Others are 0."""
-    return _triton(x) if backend.uses_triton(implementation) else _reference(x)
+    return backend.with_gradient_of(_reference, _triton)(x) if backend.uses_triton(implementation) else _reference(x)
 
 
 def _start(stream: Stream) -> list[Pool]:

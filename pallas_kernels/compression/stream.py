@@ -29,14 +29,12 @@ class Operands(NamedTuple):
     @classmethod
     def of(cls, states: Array, layer: Any, rows: Array, bias: Array, *each_row: Array) -> Self:
         """Checks the shapes, and parts the halves. `each_row` is the slots, lengths and counts."""
-        (slots, lengths, counts), (layers, _, _, halves, dim) = each_row, states.shape
+        (slots, lengths, counts), (*_, halves, dim) = each_row, states.shape
         if rows.ndim != 3 or not rows.size or bias.ndim != 2 or not bias.size:
-            raise ValueError(f"rows must be [batch, new, channels] and bias 2-D, not {rows.shape} and {bias.shape}")
+            raise ValueError(f"rows must be 3-D and bias 2-D, and neither empty, not {rows.shape} and {bias.shape}")
         (batch, new, _), ratio = rows.shape, len(bias)
         checks.shapes(rows=(rows, (batch, new, 2 * halves * dim)), bias=(bias, (ratio, halves * dim)))
         checks.shapes(slots=(slots, (batch,)), lengths=(lengths, (batch,)), counts=(counts, (batch,)))
-        if isinstance(layer, int) and not 0 <= layer < layers:
-            raise ValueError(f"layer {layer} is outside the state's {layers} layers")
         rows, bias = rows.reshape(batch, new, 2, halves, dim), bias.reshape(ratio, halves, dim)
         return cls(states, jnp.int32(layer).reshape(1), rows, bias, *map(jnp.int32, each_row))
 

@@ -1,5 +1,6 @@
 """What DeepSeek-V4 keeps of a sequence: in its slot the windows and open chunks, and in its pages the entries."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -82,12 +83,14 @@ class Cache(struct.PyTreeNode):
     def empty(cls, config: Config, pages: int, page_size: int, slots: int, dtype: DTypeLike) -> Self:
         def compressed(kind: Kind, sizes: "Sizes") -> Compressed:
             layers, (dim, ratio, overlap) = config.kinds.count(kind), sizes
-            if page_size % ratio:
-                raise ValueError(f"page_size={page_size} must be a multiple of this model's compression ratio {ratio}")
             state = CompressedState.empty(layers=layers, slots=slots, dim=dim, ratio=ratio, overlap=overlap)
             return Compressed(jnp.zeros((layers, pages, page_size // ratio, dim), dtype), state)
 
         kinds = dict.fromkeys(config.kinds)
+        if page_size % (
+            least := math.lcm(*(each.ratio for kind in kinds for each in compressors(config, kind).values()))
+        ):
+            raise ValueError(f"page_size={page_size} must be a multiple of {least}, to hold this model's whole chunks")
         each = {name: compressed(kind, sizes) for kind in kinds for name, sizes in compressors(config, kind).items()}
         return cls(Windows.empty(config, len(config.kinds), slots, dtype), each)
 
