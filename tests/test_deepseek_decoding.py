@@ -25,14 +25,14 @@ SIZES = {"max_batch": 4, "max_context": 384, "prefill_chunk": 50}
 
 
 class Rigged(dj.Drafter):
-    """Knows every text, by its first token. Its count of right drafts changes with the position."""
+    """Knows every text, by its first two tokens. Its count of right drafts changes with the position."""
 
     texts: jax.Array
     drafts: int = struct.field(pytree_node=False, default=7)
 
     def propose(self, cache, target, history):
         lengths, depths = history.table.lengths[:, None], jnp.arange(1, self.drafts + 1)
-        own = self.texts[(history.tokens[:, :1] == self.texts[:, 0]).argmax(axis=1)]
+        own = self.texts[(history.tokens[:, None, :2] == self.texts[:, :2]).all(axis=-1).argmax(axis=1)]
         right = jnp.take_along_axis(own, lengths + depths, axis=1, mode="clip")
         wrong = depths > jnp.array(TOKENS)[lengths % len(TOKENS)] % (self.drafts + 1)
         return dj.Tree.chain(history.anchor, (right + wrong) % len(target.embedding))

@@ -1,10 +1,12 @@
 """A softmax-weighted mean for each channel, which can be merged with another."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 # Finite, so that merging two empty pools subtracts no infinity from itself.
 _FLOOR = float(np.finfo(np.float32).min)
@@ -30,8 +32,8 @@ class Pool(NamedTuple):
 
     def where(self, condition: Array, otherwise: "Pool | None" = None) -> "Pool":
         """Selects, because a stale NaN times 0 is NaN. By default the alternative is an empty pool."""
-        pairs = zip(self, otherwise or (_FLOOR, 0.0, 0.0), strict=True)
-        return Pool(*(jnp.where(condition, own, other) for own, other in pairs))
+        others: Sequence[ArrayLike] = otherwise or [_FLOOR, 0.0, 0.0]
+        return Pool(*(jnp.where(condition, own, other) for own, other in zip(self, others, strict=True)))
 
 
 def _ratio(weighted: Array, total: Array) -> Array:
