@@ -97,6 +97,7 @@ def measure():
     for kind, ratio in w.V4_LAYERS.items():
         target = one_layer(ratio)
         w.report(w.v4_layer_label(kind), device_seconds(layer_program(target)) * 1e6)
+        w.report(w.v4_context_label(kind), CONTEXT)
         for batch, rows, context, drafted in OTHER_PASSES:
             seconds = device_seconds(layer_program(target, batch, rows, context, drafted))
             w.report(f"V4-Flash layer, {kind}, {batch} x {rows} rows, context {context} (us)", seconds * 1e6)

@@ -191,6 +191,10 @@ def attention_label(batch, queries, keys):
     return f"attention {batch} x {queries} x {keys} (us)"
 
 
+def v4_context_label(kind):
+    return f"V4-Flash layer, {kind}, context reached (tokens)"
+
+
 def v4_layer_label(kind):
     return f"V4-Flash layer, {kind}, {V4_NODES} nodes, context {V4_CONTEXT} (us)"
 

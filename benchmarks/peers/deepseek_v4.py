@@ -6,7 +6,6 @@ The layer runs as transformers runs it, with no CUDA graph, so the time includes
 import copy
 import gc
 import statistics
-import sys
 import time
 
 import torch
@@ -85,9 +84,7 @@ def measure(device="cuda"):
     for kind, ratio in w.V4_LAYERS.items():
         context, seconds = longest_run(make_model(ratio, device), ratio)
         w.report(w.v4_layer_label(kind), seconds * 1e6)
-        w.report(f"V4-Flash layer, {kind}, context reached (tokens)", context)
-        if context < w.V4_CONTEXT:
-            print(f"transformers fits the {kind} layer only at a context of {context}", file=sys.stderr)
+        w.report(w.v4_context_label(kind), context)
         gc.collect()  # Each layer has 13 GB of experts.
 
 
