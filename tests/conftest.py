@@ -14,6 +14,8 @@ from dflash_jax.drafters import load_drafter
 from dflash_jax.models import load_target
 from tests import tiny
 
+jax.config.update("jax_num_cpu_devices", 4)
+
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'nobody' %}{{ raise_exception('no such role') }}{% endif %}"
     "<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"

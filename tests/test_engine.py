@@ -216,3 +216,13 @@ def test_x64_is_refused_by_name_and_the_advice_works(engine, chat_model):
             dj.Engine.from_pretrained(chat_model)
         with jax.enable_x64(False):
             assert len(engine.generate(["a"], SEEDED)[0].token_ids) == 60
+
+
+def test_another_drafter_shares_the_weights_and_keeps_the_options(engine, chat_model):
+    with engine.with_drafter(None, tree=None) as plain:
+        assert plain.target is engine.target
+        assert (type(plain.drafter), plain.tree, plain.limits.max_batch) == (dj.Drafter, None, 2)
+        [out] = plain.generate(["abab"], SEEDED)
+    assert out.text == engine.generate(["abab"], SEEDED)[0].text
+    quantized = dj.Engine.from_pretrained(chat_model, dtype="float32", quantize="int8")
+    assert quantized.with_drafter("ngram").fingerprint == engine.fingerprint

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -13,8 +12,8 @@ from jax.typing import DTypeLike
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.capture import Capture, Header
-from dflash_jax.drafters import Drafter, NGram, load_drafter, load_mtp
-from dflash_jax.drafters.bundled import default_drafter
+from dflash_jax.drafters import Drafter
+from dflash_jax.drafters.choice import choose_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
 from dflash_jax.engine.intake import Intake, Negatives, Params, Prompt
@@ -108,20 +107,20 @@ class Engine:
         prepared = drafter.prepare(target)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
-        self.limits = Limits.choose(
-            target,
-            drafter,
-            nodes=self.tree if isinstance(self.tree, int) else 1 if self.tree else 16,
-            max_batch=max_batch,
-            max_context=max_context,
-            prefill_chunk=prefill_chunk,
-            kv_tokens=kv_tokens,
-            page_size=page_size,
-            prefix_cache=prefix_cache,
-            offload=offload,
-            host_tokens=host_tokens,
-            offload_block=offload_block,
-        )
+        sizes: dict[str, Any] = {
+            "max_batch": max_batch,
+            "max_context": max_context,
+            "prefill_chunk": prefill_chunk,
+            "kv_tokens": kv_tokens,
+            "page_size": page_size,
+            "prefix_cache": prefix_cache,
+            "offload": offload,
+            "host_tokens": host_tokens,
+            "offload_block": offload_block,
+        }
+        self._options = sizes | {"tree": tree, "accept_rule": accept_rule, "implementation": implementation}
+        nodes = self.tree if isinstance(self.tree, int) else 1 if self.tree else 16
+        self.limits = Limits.choose(target, drafter, nodes=nodes, **sizes)
         self._intake = Intake(self.tokenizer, self.generation_config, self.limits, len(target.embedding))
         self._models: tuple[Target, Drafter] | None = target, drafter
         self._news: dict[Request, None] = {}
@@ -160,20 +159,26 @@ class Engine:
         _check_options(**options)
         checkpoint = Checkpoint.of(model)
         target = load_target(checkpoint, dtype=dtype, implementation=implementation)
-        if drafter == "auto":
-            drafter = default_drafter(target, implementation=implementation)
-        elif drafter == "ngram":
-            drafter = NGram()
-        elif drafter == "mtp":
-            drafter = load_mtp(checkpoint, target)
-        elif isinstance(drafter, str | os.PathLike):
-            drafter = load_drafter(drafter, target, implementation=implementation)
+        drafter = choose_drafter(drafter, target, checkpoint, lambda: fingerprint(target), implementation)
         files: dict[str, Any] = {
             "name": checkpoint.name,
             "tokenizer": None if "tokenizer" in options else Tokenizer.load(checkpoint.folder),
             "generation_config": checkpoint.generation_config(),
         }
         return cls(target, drafter, implementation=implementation, **files | options)
+
+    def with_drafter(self, drafter: Source | Drafter | None, **options: Any) -> Self:
+        """A second engine on this one's weights and options, with a drafter as for `from_pretrained`.
+
+        `options` replace this engine's. Each of the two has its own KV pool, and can be closed alone.
+        """
+        files = {"name": self.name, "tokenizer": self.tokenizer, "generation_config": self.generation_config}
+        options = files | self._options | options
+        drafter = choose_drafter(drafter, self.target, self.name, lambda: self.fingerprint, options["implementation"])
+        engine = type(self)(self.target, drafter, **options)
+        if "fingerprint" in vars(self):  # A quantized target no longer has the weights to work it out from.
+            engine.fingerprint = self.fingerprint
+        return engine
 
     def generate(
         self,
