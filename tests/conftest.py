@@ -1,3 +1,5 @@
+import gc
+import importlib.util
 import os
 from pathlib import Path
 
@@ -15,6 +17,18 @@ from dflash_jax.models import load_target
 from tests import tiny
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes millions of objects that last, and little garbage.
+gc.set_threshold(100_000)
+
+# The programs are tiny, so optimising them costs far more than it saves. These flags would change a GPU's code too, and
+# XLA reads them before JAX can say which device it has.
+CPU_ONLY = os.environ.get("JAX_PLATFORMS") == "cpu" or importlib.util.find_spec("jax_plugins") is None
+if CPU_ONLY:
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_tiled_emitter",
+    )
 
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'nobody' %}{{ raise_exception('no such role') }}{% endif %}"
@@ -23,10 +37,27 @@ TEMPLATE = (
 )
 
 
+def pytest_configure(config):
+    """xdist's default deals out neighbouring tests, so each worker would compile the programs that they share."""
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Many engines compile the same programs."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    """Many engines compile the same programs. On a CPU, the run's workers and their subprocesses share them all."""
+    folder = tmp_path_factory.getbasetemp()
+    if not CPU_ONLY:
+        jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+        return
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    options = {"jax_compilation_cache_dir": str(folder / "programs"), "jax_persistent_cache_min_compile_time_secs": 0}
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+    # Where Python may not write bytecode beside its source, each subprocess would compile all that it imports.
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
 
 
 @pytest.fixture(params=["xla", "triton"])
