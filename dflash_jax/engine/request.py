@@ -1,54 +1,18 @@
-"""A request's record on the host, which is the truth about it, and its result."""
+"""A request's record on the host, which is the truth about it."""
 
 import dataclasses
 import time
 from collections.abc import Iterable
-from typing import Literal
 
 import numpy as np
 
+from dflash_jax.engine.completion import Completion, FinishReason
 from dflash_jax.engine.grammar import Grammar
 from dflash_jax.engine.recorder import Recorder
 from dflash_jax.engine.transcript import Transcript
 from dflash_jax.sampling import SamplingParams, Status
 
-type FinishReason = Literal["stop", "length", "cancelled", "error"]
-
 _REASONS: dict[int, FinishReason | None] = {Status.RUNNING: None, Status.STOP: "stop", Status.LENGTH: "length"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Completion:
-    """What one prompt produced.
-
-    Attributes:
-        token_ids: The output, up to and with its stop token, or the token that completes its stop string.
-        text: The output without its stop token, stop string or special tokens. None if the model has no tokenizer.
-        finish_reason: Why it ended.
-        error: The cause, if `finish_reason` is "error".
-        seed: Passing it again repeats the output.
-        logprobs: One for each token, if they were asked for.
-        accept_lengths: Tokens emitted by each round. Prefill gives the first token, so they sum to one less
-            than the output's length.
-        cached_tokens: Prompt tokens whose KV was found in the prefix cache.
-        compile_seconds: Time spent waiting for programs to compile or load.
-        first_token_seconds: From the call to the first token, compilation aside.
-        decode_seconds: From the first token to the last, compilation aside.
-        capture_error: Why it was not captured, if it should have been.
-    """
-
-    token_ids: list[int]
-    text: str | None
-    finish_reason: FinishReason
-    error: str | None
-    seed: int | None
-    logprobs: list[float] | None
-    accept_lengths: list[int]
-    cached_tokens: int
-    compile_seconds: float
-    first_token_seconds: float
-    decode_seconds: float
-    capture_error: str | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -131,18 +95,21 @@ class Request:
     def completion(self) -> Completion:
         if self.finish_reason is None:
             raise ValueError("the request is still running: step the engine until it ends, or cancel it")
+        # By position, which is faster, for a call can make thousands.
         return Completion(
-            token_ids=self.output,
-            text=self.text(),
-            finish_reason=self.finish_reason,
-            error=self.error,
-            seed=self.params.seed,
-            logprobs=self.logprobs if self.params.logprobs else None,
-            accept_lengths=self.accept_lengths,
-            cached_tokens=self.cached_tokens,
-            compile_seconds=self.compile_seconds,
-            first_token_seconds=self.first_token_seconds,
-            decode_seconds=self.decode_seconds,
+            self.output,
+            self.text(),
+            self.finish_reason,
+            self.error,
+            self.params.seed,
+            self.logprobs if self.params.logprobs else None,
+            self.accept_lengths,
+            self.cached_tokens,
+            self.compile_seconds,
+            self.first_token_seconds,
+            self.decode_seconds,
+            None,
+            self.transcript,
         )
 
     @staticmethod

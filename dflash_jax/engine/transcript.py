@@ -46,6 +46,14 @@ class Transcript:
             self.text, self.stopped = self.text[: min(found)], True
         return self.stopped
 
+    def lengths_at(self, output: list[int], counts: Sequence[int]) -> list[int]:
+        """The whole characters in the text after each of those rising counts of tokens."""
+        replay, lengths = Transcript(self._tokenizer, np.array(self._context), ()), [0]
+        for count in counts:
+            replay.read(output, count)
+            lengths.append(max(len(replay.text), lengths[-1]))  # Bytes that spoil a character can shorten the text.
+        return lengths[1:]
+
     @property
     def certain(self) -> str:
         """The text without an ending that may grow into a stop string."""
