@@ -7,12 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Int32
 
+from dflash_jax.sharding import across, along
 from pallas_kernels import Implementation, paged_attention, write_pages
 
 PAGE_SIZE = 128
+# The axis of heads: in a pool, in new rows, and in results.
+_HEADS = 2
 
 type Layers = Float[Array, "layers batch new kv_heads dim"] | Sequence[Float[Array, "batch new kv_heads dim"]]
 
@@ -45,19 +49,29 @@ class PageTable(struct.PyTreeNode):
 
 
 class KVCache(struct.PyTreeNode):
-    """Every layer's pages in one pair of arrays, so that a commit is one write."""
+    """Every layer's pages in one pair of arrays, so that a commit is one write. A `mesh` divides the KV heads."""
 
     keys: Float[Array, "layers pages kv_heads page_size dim"]
     values: Float[Array, "layers pages kv_heads page_size dim"]
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
     def empty(
-        cls, *, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: DTypeLike, page_size: int = PAGE_SIZE
+        cls,
+        *,
+        layers: int,
+        pages: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike,
+        page_size: int = PAGE_SIZE,
+        mesh: Mesh | None = None,
     ) -> Self:
         shape = layers, pages, kv_heads, page_size, head_dim
         if layers * pages * kv_heads * page_size >= 2**31:
             raise ValueError(f"a pool of shape {shape} has too many rows for 32-bit indices; use fewer pages")
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        keys, values = (jnp.zeros(shape, dtype, device=along(mesh, _HEADS)) for _ in range(2))
+        return cls(keys, values, mesh)
 
     def attend(
         self,
@@ -69,9 +83,8 @@ class KVCache(struct.PyTreeNode):
         **options: Any,
     ) -> tuple[Float[Array, "batch new heads dim"], Float32[Array, "batch new heads"]]:
         """`paged_attention` over this pool. It writes nothing."""
-        return paged_attention(
-            queries, keys, values, self.keys, self.values, table.pages, table.lengths, layer=layer, **options
-        )
+        attend = across(self.mesh, paged_attention, (*[_HEADS] * 5, None, None), _HEADS)
+        return attend(queries, keys, values, self.keys, self.values, table.pages, table.lengths, layer=layer, **options)
 
     def write(
         self,
@@ -85,5 +98,6 @@ class KVCache(struct.PyTreeNode):
     ) -> Self:
         """`write_pages` into this pool: each sequence's first `counts` rows. `table.advance` then commits them."""
         arrays = self.keys, self.values, list(keys), list(values), table.pages, table.lengths, counts
-        key_pages, value_pages = write_pages(*arrays, order=order, implementation=implementation)
+        write = across(self.mesh, write_pages, (*[_HEADS] * 4, None, None, None), _HEADS)
+        key_pages, value_pages = write(*arrays, order=order, implementation=implementation)
         return self.replace(keys=key_pages, values=value_pages)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from dflash_jax.sampling import CoinRule, accept_equal
+from dflash_jax.sharding import first_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +31,16 @@ class EngineFlags:
     """Keep the target's bfloat16 weights in 12 bits, exactly. Faster for one prompt at a time, slower for batches."""
     implementation: Literal["triton", "xla"] | None = None
     """Default: the Triton kernels on a GPU, XLA on a CPU."""
+    devices: int | None = None
+    """Divide each layer among this many devices."""
     max_context: int | None = None
     """The most tokens in a prompt and its output together."""
     prefill_chunk: int | None = None
     """Prompt tokens in one pass."""
     kv_tokens: int | None = None
     """The capacity of the device's KV pool."""
+    page_size: int | None = None
+    """Tokens in a page of that pool."""
     prefix_cache: bool = True
     """Reuse the KV of an earlier prompt that starts alike. DeepSeek-V4 never does."""
     offload: bool = False
@@ -58,11 +63,12 @@ class EngineFlags:
         if self.coin_rule.lossy and self.accept_rule != "coin":
             raise ValueError("--threshold-single and --threshold-acc need --accept-rule coin")
         optional: tuple[str, ...] = "dtype", "quantize", "implementation", "max_context", "prefill_chunk", "kv_tokens"
-        optional += "offload", "host_tokens", "offload_block"
+        optional += "page_size", "offload", "host_tokens", "offload_block"
         return {
             "drafter": None if self.drafter.lower() == "none" else self.drafter,
             "tree": None if self.tree == "none" else self.tree,
             "pack": self.pack,
+            "mesh": first_devices(self.devices),
             "prefix_cache": None if self.prefix_cache else False,
             "accept_rule": self.coin_rule if self.accept_rule == "coin" else accept_equal,
             **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},

@@ -14,7 +14,7 @@ from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE, HostKVCache, KVCache, PageTable
 from dflash_jax.attention.offload import BLOCK
 from dflash_jax.drafters import Drafter, History
-from dflash_jax.models import Shortlist, Target, is_stateful
+from dflash_jax.models import Shortlist, Target, is_stateful, mesh_of
 from dflash_jax.sampling import SamplerState, SamplingParams, Status
 from dflash_jax.sampling.state import one_each, padded
 
@@ -56,6 +56,8 @@ class Caches(struct.PyTreeNode):
     def offloadable(cls, target: Target, drafter: Drafter, pages: int, page_size: int) -> Self:
         """The pools' shapes. Raises if any is of a kind that cannot live on the host."""
         shapes = jax.eval_shape(lambda: cls.empty(target, drafter, pages, page_size))
+        if mesh_of(target):
+            raise ValueError("offload is not supported with a mesh")
         if shapes.slots or not all(map(_is_pool, jax.tree.leaves(shapes, is_leaf=_is_pool))):
             names = f"{type(target).__name__} and {type(drafter).__name__}"
             raise ValueError(f"offload needs a target and a drafter that keep nothing but a KVCache, unlike {names}")

@@ -18,8 +18,9 @@ from dflash_jax.drafters.base import Committed, Drafter, History
 from dflash_jax.drafters.layouts import Family
 from dflash_jax.drafters.transitions import Transitions
 from dflash_jax.drafters.trees import grow_tree
-from dflash_jax.models import DeepseekV4, Shortlist, Target
+from dflash_jax.models import DeepseekV4, Shortlist, Target, mesh_of
 from dflash_jax.models.decoder import Attend, Decoder, Projection, convert_weights
+from dflash_jax.sharding import across, kept_whole
 from dflash_jax.tree import Tree
 from pallas_kernels import Weight, backend, linear, rms_norm, rotate_qkv
 from pallas_kernels.sampling import best_token
@@ -94,10 +95,13 @@ class DFlash(Drafter):
         self.config.check(target)
         if self.context_gain.dtype != target.embedding.dtype:
             raise ValueError(f"the drafter is {self.context_gain.dtype} but the target is {target.embedding.dtype}")
+        if self.decoder.config.mesh != mesh_of(target):
+            raise ValueError("the drafter is not on the target's mesh; load it with load_drafter(folder, target)")
 
     def prepare(self, target: Target) -> Self:
-        """On a GPU, outside the exact mode, adds an 8-bit copy of its weights and the head."""
-        return self.with_eight_bit(target) if backend.on_gpu() and self.context_gain.dtype == jnp.bfloat16 else self
+        """On one GPU, outside the exact mode, adds an 8-bit copy of its weights and the head."""
+        gains = backend.on_gpu() and self.context_gain.dtype == jnp.bfloat16 and not self.decoder.config.mesh
+        return self.with_eight_bit(target) if gains else self
 
     def with_eight_bit(self, target: Target, least_size: int = _EIGHT_BIT_LEAST_SIZE) -> Self:
         """Small batches then draft from an 8-bit copy of each matrix of at least `least_size` weights."""
@@ -161,22 +165,29 @@ class DFlash(Drafter):
         decoder, config, (batch, rows, _) = self.decoder, self.decoder.config, taps.shape
         weights = self._layers(batch * rows)
         nothing = jnp.zeros((batch, rows, config.hidden_size), taps.dtype)
-        _, features, gain = decoder.add(nothing, taps, weights.fc, self.context_gain)
-        context = decoder.project(features, weights.context_kv, gain=gain)
-        context = context.reshape(batch, rows, len(decoder.layers), config.kv_heads, 2, config.head_dim)
-        cos, sin = config.rope(positions)
-        rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
+        _, features, gain = decoder.add(nothing, kept_whole(taps, config.mesh), weights.fc, self.context_gain)
+
+        def keys_and_values(
+            by: Projection, features: Array, gain: Array | None, positions: Array, gains: Array
+        ) -> tuple[Array, Array]:
+            context = decoder.project(features, by, gain=gain)
+            context = context.reshape(batch, rows, len(decoder.layers), -1, 2, config.head_dim)
+            cos, sin = config.rope(positions)
+            rotate = functools.partial(rotate_qkv, cos=cos, sin=sin, eps=config.eps, implementation="xla")
+            return jax.vmap(rotate, in_axes=2)(context, gains=gains)[1:]
+
         gains = jnp.array([layer.head_gains for layer in decoder.layers])
-        return jax.vmap(rotate, in_axes=2)(context, gains=gains)[1:]
+        both = across(config.mesh, keys_and_values, (0, None, None, None, None), 3)
+        return both(weights.context_kv, features, gain, positions, gains)
 
     def block(
         self, target: Target, anchors: Int32[Array, " batch"], positions: Int32[Array, "batch slots"], attend: Attend
     ) -> Float[Array, "batch slots hidden"]:
         """The last layer's output for each anchor and the masks after it."""
-        embedding = target.embedding if self.embedding is None else self.embedding
-        mask = embedding[self.config.mask_token_id] if self.mask_embedding is None else self.mask_embedding
+        embed = functools.partial(self.decoder.embed, target.embedding if self.embedding is None else self.embedding)
+        mask = embed(jnp.int32(self.config.mask_token_id)) if self.mask_embedding is None else self.mask_embedding
         first = jnp.arange(positions.shape[1])[:, None] == 0
-        block = jnp.where(first, embedding.at[anchors].get(mode="clip")[:, None], mask)
+        block = jnp.where(first, embed(anchors)[:, None], mask)
         return self._layers(positions.size).decoder(block * self.config.embedding_scale, positions, attend)[0][-1]
 
     def states(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
@@ -235,12 +246,14 @@ class DFlash(Drafter):
 
 
 def context_projection(decoder: Decoder) -> Projection:
-    """The key and value rows of every layer's QKV projection, as one matrix."""
+    """The key and value rows of every layer's QKV projection, as one matrix on each device."""
     config = decoder.config
 
     def join(*layers: Array) -> Array:
         rest = layers[0].shape[1:]
-        rows = [layer.reshape(config.kv_heads, -1, config.head_dim, *rest)[:, -2:] for layer in layers]
+        rows = [
+            layer.reshape(-1, config.heads // config.kv_heads + 2, config.head_dim, *rest)[:, -2:] for layer in layers
+        ]
         return jnp.stack(rows).reshape(-1, *rest)
 
-    return jax.tree.map(join, *(layer.qkv for layer in decoder.layers))
+    return jax.tree.map(across(config.mesh, join, 0, 0), *(layer.qkv for layer in decoder.layers))

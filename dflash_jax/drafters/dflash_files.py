@@ -13,20 +13,29 @@ from dflash_jax import checks
 from dflash_jax.drafters.dflash import DFlash, DFlashConfig, context_projection
 from dflash_jax.drafters.layouts import read_options
 from dflash_jax.drafters.transitions import Transitions
-from dflash_jax.models import Target
+from dflash_jax.models import Target, mesh_of
 from dflash_jax.models.checkpoint import Checkpoint, Source, Tensors
 from dflash_jax.models.decoder import Projection
-from dflash_jax.models.decoder_files import attention_biases, read_decoder, read_decoder_config, size, sliding_layers
+from dflash_jax.models.decoder_files import (
+    attention_biases,
+    read_decoder,
+    read_decoder_config,
+    size,
+    sliding_layers,
+    take,
+    take_table,
+)
+from dflash_jax.sharding import placed
 from pallas_kernels import Implementation
 
 
 def load_drafter(source: Source | Checkpoint, target: Target, *, implementation: Implementation = None) -> DFlash:
-    """Loads a hub id or folder in the target's dtype, and refuses a drafter made for another model."""
+    """Loads a hub id or folder in the target's dtype and on its mesh. Refuses a drafter made for another model."""
     checkpoint = Checkpoint.of(source)
     drafter = assemble(read_options(checkpoint.config), checkpoint.tensors, target, implementation)
     if (path := checkpoint.folder / "mask_embedding.pt").exists():
         drafter = drafter.replace(mask_embedding=_read_mask_embedding(path, drafter))
-    return drafter
+    return placed(drafter, mesh_of(target))
 
 
 def assemble(
@@ -50,14 +59,14 @@ def assemble(
         if config.shifted or draft_vocab != vocab:
             raise ValueError("a DFlash2 drafter with sample_from_anchor or a smaller draft_vocab_size is not supported")
 
-    tensors, biased = open_tensors(target.embedding.dtype), attention_biases(options)
-    decoder = read_decoder(tensors, "", decoder_config, head_norms=True, biased=biased, convolved=convolved)
-    fc = Projection(tensors.take("fc.weight", hidden, len(config.taps) * config.target_hidden_size))
+    tensors, biased, mesh = open_tensors(target.embedding.dtype), attention_biases(options), mesh_of(target)
+    decoder = read_decoder(tensors, "", decoder_config, head_norms=True, biased=biased, convolved=convolved, mesh=mesh)
+    fc = Projection(take(tensors, "fc.weight", hidden, len(config.taps) * config.target_hidden_size, mesh=mesh, axis=1))
     drafter = DFlash(decoder, fc, tensors.take("hidden_norm.weight", hidden), context_projection(decoder), config)
     if own_width:
-        drafter = drafter.replace(embedding=tensors.take("embed_tokens.weight", vocab, hidden))
+        drafter = drafter.replace(embedding=take_table(tensors, "embed_tokens.weight", vocab, hidden, mesh))
     if own_width or draft_vocab != vocab:
-        drafter = drafter.replace(head=tensors.take("lm_head.weight", draft_vocab, hidden))
+        drafter = drafter.replace(head=take_table(tensors, "lm_head.weight", draft_vocab, hidden, mesh))
     if draft_vocab != vocab:
         offsets = tensors.take("d2t", draft_vocab, dtype=jnp.int32)
         drafter = drafter.replace(head_token_ids=offsets + jnp.arange(draft_vocab))

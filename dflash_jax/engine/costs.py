@@ -11,8 +11,9 @@ import numpy as np
 from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding import Caches
 from dflash_jax.drafters import Drafter
-from dflash_jax.models import Target
+from dflash_jax.models import Target, mesh_of
 from dflash_jax.models.deepseek.experts import Experts
+from dflash_jax.sharding import device_count
 from pallas_kernels import Int8, Packed
 from pallas_kernels.backend import on_gpu
 
@@ -28,6 +29,11 @@ class Device(NamedTuple):
     dispatch_seconds: float
     array_seconds: float
     sequence_seconds: float  # And for each sequence's results.
+
+    def times(self, count: int) -> "Device":
+        """Devices that divide each layer among them."""
+        flops = {dtype: rate * count for dtype, rate in self.flops.items()}
+        return self._replace(bytes_per_second=self.bytes_per_second * count, flops=flops)
 
 
 # Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
@@ -77,7 +83,7 @@ class Costs:
         drafting = _count(multiplied := drafter.multiplied_weights(target))
         drafter_layers = max(target.layer_count * drafter_kv / max(target_kv, 1), drafter.stepwise)
         return cls(
-            GPU if on_gpu() else CPU,
+            GPU.times(device_count(mesh_of(target))) if on_gpu() else CPU,
             "bfloat16" if target.embedding.dtype == jnp.bfloat16 else "float32",
             Model(verifying[0], verifying[1], target.layer_count, target_kv, *_routing(target, verifying[0])),
             Model(drafting[0], drafting[1], drafter_layers, drafter_kv, *_routing(multiplied, drafting[0])),

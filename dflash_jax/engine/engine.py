@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from dflash_jax import checks
@@ -24,10 +25,20 @@ from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
-from dflash_jax.models import DeepseekV4, Target, fingerprint, is_stateful, load_target, pack_target, quantize_target
+from dflash_jax.models import (
+    DeepseekV4,
+    Target,
+    fingerprint,
+    is_stateful,
+    load_target,
+    mesh_of,
+    pack_target,
+    quantize_target,
+)
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
+from dflash_jax.sharding import placed
 from pallas_kernels import Implementation
 from pallas_kernels.best_first import MAX_NODES
 
@@ -104,7 +115,8 @@ class Engine:
         self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
         self.accept_rule, self.implementation = accept_rule, implementation
         self.interrupted: list[Completion] = []
-        prepared = drafter.prepare(target)
+        self.mesh = mesh_of(target)
+        prepared = placed(drafter.prepare(target), self.mesh)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self.generation_config = dict(generation_config or {})
         sizes: dict[str, Any] = {
@@ -143,6 +155,7 @@ class Engine:
         drafter: Source | Drafter | None = "auto",
         dtype: DTypeLike | None = None,
         implementation: Implementation = None,
+        mesh: Mesh | None = None,
         **options: Any,
     ) -> Self:
         """Loads a hub id or folder.
@@ -153,12 +166,13 @@ class Engine:
                 the bundled drafter for SmolLM2-135M-Instruct, and n-gram for other models.
             dtype: "bfloat16" (the default on a GPU) or "float32", the exact mode.
             implementation: "triton" or "xla". The default is the kernels on a GPU and XLA elsewhere.
+            mesh: Devices on one axis, which divide each layer among them. Each is sent only its part.
             **options: As for `Engine`.
         """
         inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
         _check_options(**options)
         checkpoint = Checkpoint.of(model)
-        target = load_target(checkpoint, dtype=dtype, implementation=implementation)
+        target = load_target(checkpoint, dtype=dtype, implementation=implementation, mesh=mesh)
         drafter = choose_drafter(drafter, target, checkpoint, lambda: fingerprint(target), implementation)
         files: dict[str, Any] = {
             "name": checkpoint.name,

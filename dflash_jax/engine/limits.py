@@ -168,5 +168,8 @@ def _given(name: str, value: int | None, default: int) -> int:
 
 
 def _free_bytes(target: Target) -> int | None:
-    stats = next(iter(target.embedding.devices())).memory_stats()
-    return stats["bytes_limit"] - stats["bytes_in_use"] if stats and stats.get("bytes_limit") else None
+    """A pool is divided evenly, so the fullest device decides."""
+    stats = [device.memory_stats() or {} for device in target.embedding.devices()]
+    if not all(each.get("bytes_limit") for each in stats):
+        return None
+    return len(stats) * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)

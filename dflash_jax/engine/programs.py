@@ -16,8 +16,9 @@ from dflash_jax import decoding
 from dflash_jax.decoding import DecodeState, TappedVerdict
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine.recorder import Rows
-from dflash_jax.models import Target
+from dflash_jax.models import Target, mesh_of
 from dflash_jax.sampling import AcceptRule, Verdict
+from dflash_jax.sharding import along, shardings_of
 from dflash_jax.tree import Tree
 
 
@@ -97,9 +98,14 @@ class Programs:
             state = state.keep(*seating)
             return _reported(*decoding.steps(target, drafter, state, stage.rounds, stage.rows, self._accept_rule))
 
-        def lower(function: Callable[..., Any], *inputs: Any) -> jax.stages.Lowered:
-            donated = () if stage.name == "propose" else 2
-            return jax.jit(function, donate_argnums=donated).lower(self.target, self.drafter, state, *inputs)
+        # Left to choose, the compiler would give a mesh's programs shardings that do not fit one another.
+        mesh = mesh_of(self.target)
+        whole, given = along(mesh, None), (self.target, self.drafter, state)
+        reporting = shardings_of(state, mesh), whole, whole
+
+        def lower(function: Callable[..., Any], inputs: Any, outputs: Any, donated: Any = 2) -> jax.stages.Lowered:
+            options = {"in_shardings": shardings_of(inputs, mesh), "out_shardings": outputs} if mesh else {}
+            return jax.jit(function, donate_argnums=donated, **options).lower(*inputs)
 
         batch, words = state.sampler.settings.allowed.shape
 
@@ -109,14 +115,17 @@ class Programs:
         seating = jax.ShapeDtypeStruct((batch,), bool), jax.ShapeDtypeStruct(state.table.pages.shape, jnp.int32)
         match stage.name:
             case "prefill":
-                return lower(prefill, jax.ShapeDtypeStruct((batch, words), jnp.int32))
+                return lower(prefill, (*given, jax.ShapeDtypeStruct((batch, words), jnp.int32)), reporting)
             case "join":
                 slots, new = jax.tree.map(joining, (state.sampler.lengths, bare(state)))
-                return jax.jit(DecodeState.assign, donate_argnums=0).lower(bare(state), slots, new)
+                return lower(DecodeState.assign, (bare(state), slots, new), whole, donated=0)
             case "verify":
-                tree = jax.eval_shape(propose, self.target, self.drafter, state)
-                return lower(verify, seating, tree, jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32))
-        return lower(rounds, seating) if stage.name == "rounds" else lower(propose)
+                tree = jax.eval_shape(propose, *given)
+                masks = jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32)
+                return lower(verify, (*given, seating, tree, masks), (*reporting, whole))
+            case "rounds":
+                return lower(rounds, (*given, seating), reporting)
+        return lower(propose, given, whole, donated=())
 
 
 def bare(state: DecodeState) -> DecodeState:

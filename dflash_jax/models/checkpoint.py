@@ -4,13 +4,16 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import safetensors
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
+
+from dflash_jax.sharding import along
 
 type Source = str | os.PathLike[str]
 
@@ -101,17 +104,33 @@ class Tensors:
 
     def take(self, name: str, *shape: int, dtype: DTypeLike | None = None) -> Array:
         """In `dtype`, if that is not the model's."""
-        if name not in self._shards:
-            raise ValueError(f"{self._folder} has no tensor {name}")
-        (shard, name), dtype = self._shards.pop(name), dtype or self._dtype
-        header, integer = shard.get_slice(name), jnp.issubdtype(dtype, jnp.integer)
-        if header.get_dtype() not in (("I32", "I64") if integer else ("BF16", "F16", "F32")):
-            raise ValueError(f"{name} in {self._folder} is stored as {header.get_dtype()}, which is not supported")
-        if tuple(header.get_shape()) != shape:
-            raise ValueError(f"{name} in {self._folder} has shape {header.get_shape()}; config.json implies {[*shape]}")
+        shard, name = self._pop(name, shape, dtype := dtype or self._dtype)
         return jax.device_put(shard.get_tensor(name).astype(dtype, copy=False))
+
+    def take_parts(self, name: str, *shape: int, mesh: Mesh, axis: int, parts: int) -> Array:
+        """Cuts an axis into `parts`, and reads for each device only its own. With fewer parts, neighbours share one."""
+        shard, name = self._pop(name, shape, self._dtype)
+        size = shape[axis] // parts
+
+        def read(index: Any) -> Any:
+            start = (index[axis].start or 0) // size * parts // mesh.size * size
+            return shard.get_slice(name)[(*index[:axis], slice(start, start + size))].astype(self._dtype, copy=False)
+
+        sharding = cast(NamedSharding, along(mesh, axis))
+        return jax.make_array_from_callback((*shape[:axis], size * mesh.size, *shape[axis + 1 :]), sharding, read)
 
     def finish(self, *, unused: tuple[str, ...] = ()) -> None:
         """Refuses a checkpoint with tensors left over, but for those whose names end as in `unused`."""
         if unknown := sorted(name for name in self._shards if not name.endswith(unused)):
             raise ValueError(f"{self._folder} has {len(unknown)} unknown tensors, such as {', '.join(unknown[:3])}")
+
+    def _pop(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Any, str]:
+        if name not in self._shards:
+            raise ValueError(f"{self._folder} has no tensor {name}")
+        shard, name = self._shards.pop(name)
+        header, integer = shard.get_slice(name), jnp.issubdtype(dtype, jnp.integer)
+        if header.get_dtype() not in (("I32", "I64") if integer else ("BF16", "F16", "F32")):
+            raise ValueError(f"{name} in {self._folder} is stored as {header.get_dtype()}, which is not supported")
+        if tuple(header.get_shape()) != shape:
+            raise ValueError(f"{name} in {self._folder} has shape {header.get_shape()}; config.json implies {[*shape]}")
+        return shard, name

@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
+from jax.sharding import Mesh
 from jaxtyping import Float, Float32, Int32
 
 from dflash_jax.attention import KVCache
 from dflash_jax.models.rope import Rope
+from dflash_jax.sharding import AXIS, across, device_count
 from pallas_kernels import Implementation, Weight, add_and_norm, convolve, linear, linear_parts, project_qkv, rms_norm
 from pallas_kernels.tiles import launch_bound
 
@@ -32,6 +34,22 @@ class DecoderConfig:
     rope: Rope
     windows: tuple[int | None, ...]  # One for each layer.
     implementation: Implementation = None
+    mesh: Mesh | None = None  # Its devices divide the heads, the MLP's width and the vocabulary among them.
+
+    def on(self, mesh: Mesh | None) -> Self:
+        """Where the devices outnumber the KV heads, each keeps a copy of the one that it needs."""
+
+        def divides(count: int) -> bool:
+            sizes_divide = not any(size % count for size in (self.heads, self.mlp_size, self.hidden_size))
+            return sizes_divide and not max(count, self.kv_heads) % min(count, self.kv_heads)
+
+        if not divides(count := device_count(mesh)):
+            raise ValueError(
+                f"{count} devices cannot divide {self.heads} heads, {self.kv_heads} KV heads, a hidden size of "
+                f"{self.hidden_size} and an MLP of {self.mlp_size}; "
+                f"the mesh can have {', '.join(map(str, filter(divides, range(1, self.heads + 1))))}"
+            )
+        return dataclasses.replace(self, kv_heads=max(self.kv_heads, count), mesh=mesh)
 
 
 class Projection(struct.PyTreeNode):
@@ -48,6 +66,11 @@ def convert_weights[Module](module: Module, convert: Callable[[Weight], Weight],
         return node
 
     return jax.tree.map(visit, module, is_leaf=lambda node: isinstance(node, Projection))
+
+
+def table_mesh(mesh: Mesh | None, rows: int) -> Mesh | None:
+    """The mesh that divides an embedding or a head. One whose rows do not divide evenly stays whole."""
+    return None if rows % device_count(mesh) else mesh
 
 
 class Convolution(struct.PyTreeNode):
@@ -68,7 +91,7 @@ class Layer(struct.PyTreeNode):
     head_gains: Float[Array, "2 dim"] | None  # Of the query and key norms.
     out: Projection
     mlp_gain: Float[Array, " hidden"]
-    gate_up: Projection
+    gate_up: Projection  # For each device in turn: its gates, then its ups.
     down: Projection
     convolutions: tuple[Convolution, ...] = ()  # Around attention, and around the MLP.
 
@@ -86,19 +109,24 @@ class Decoder(struct.PyTreeNode):
         options: dict[str, Any] = {"eps": config.eps, "implementation": config.implementation}
         cos, sin = config.rope(positions)
 
+        def heads(qkv: Projection, inputs: Array, **arrays: Any) -> tuple[Array, Array, Array]:
+            own = config.kv_heads // device_count(config.mesh)
+            return project_qkv(inputs, qkv.weight, kv_heads=own, bias=qkv.bias, **arrays, **options)
+
+        open_attention = across(config.mesh, heads, (0, None), 2)
+        open_mlp = across(config.mesh, functools.partial(self.project, gated=True), (None, 0), 2)
         gains = [layer.attention_gain for layer in self.layers] + [self.final_gain]
         gain: Array | None
         inputs, gain = hidden, gains[0]
         for index, layer in enumerate(self.layers):
             inputs, gain, after = self._convolve(layer, 0, inputs, gain)
-            queries, keys, values = project_qkv(
-                inputs, layer.qkv.weight, cos, sin,
-                kv_heads=config.kv_heads, gain=gain, head_gains=layer.head_gains, bias=layer.qkv.bias, **options,
-            )  # fmt: skip
+            queries, keys, values = open_attention(
+                layer.qkv, inputs, cos=cos, sin=sin, gain=gain, head_gains=layer.head_gains
+            )
             attended = attend(index, queries, keys, values).reshape(*positions.shape, -1)
             hidden, inputs, gain = self.add(hidden, attended, layer.out, layer.mlp_gain, after)
             inputs, gain, after = self._convolve(layer, 1, inputs, gain)
-            inner = self.project(inputs, layer.gate_up, gain=gain, gated=True)
+            inner = open_mlp(inputs, layer.gate_up, gain=gain)
             hidden, inputs, gain = self.add(hidden, inner, layer.down, gains[index + 1], after)
             outputs.append(hidden)
             new_rows.append((keys, values))
@@ -112,8 +140,9 @@ class Decoder(struct.PyTreeNode):
         A small model leaves the norm to that next product, which saves a launch.
         """
         config = self.config
-        if after:
-            parts = after(self.project(inputs, by))[None]
+        if after or config.mesh:
+            whole = self._sum_across(inputs, by) if config.mesh else self.project(inputs, by)
+            parts = (after(whole) if after else whole)[None]
         elif launch_bound(math.prod(hidden.shape[:-1]), self.layers[0].gate_up.weight):
             total = self.project(inputs, by, residual=hidden)
             return total, total, gain
@@ -126,8 +155,27 @@ class Decoder(struct.PyTreeNode):
         config = self.config
         return linear(inputs, by.weight, bias=by.bias, eps=config.eps, implementation=config.implementation, **fused)
 
+    def embed(self, table: Float[Array, "vocab hidden"], ids: Int32[Array, "*rows"]) -> Float[Array, "*rows hidden"]:
+        """`table[ids]`. Left to itself on a mesh, XLA would gather the whole table to look up a single id."""
+        if not (mesh := table_mesh(self.config.mesh, len(table))):
+            return table.at[ids].get(mode="clip")
+
+        def total(own: Array, ids: Array) -> Array:
+            rows = own.at[ids - lax.axis_index(AXIS) * len(own)].get(
+                mode="fill", fill_value=0, wrap_negative_indices=False
+            )
+            return lax.psum(rows, AXIS)
+
+        return across(mesh, total, (0, None), None)(table, jnp.clip(ids, 0, len(table) - 1))
+
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight) -> Float32[Array, "*rows vocab"]:
-        return self.project(hidden, Projection(head), gain=self.final_gain, out_dtype=jnp.float32)
+        mesh = table_mesh(self.config.mesh, head.shape[0])
+
+        def gathered(hidden: Array, own: Projection, gain: Array) -> Array:
+            logits = self.project(hidden, own, gain=gain, out_dtype=jnp.float32)
+            return lax.all_gather(logits, AXIS, axis=-1, tiled=True) if mesh else logits
+
+        return across(mesh, gathered, (None, 0, None), None)(hidden, Projection(head), self.final_gain)
 
     def empty_cache(self, pages: int, page_size: int) -> KVCache:
         return KVCache.empty(
@@ -137,7 +185,18 @@ class Decoder(struct.PyTreeNode):
             head_dim=self.config.head_dim,
             dtype=self.final_gain.dtype,
             page_size=page_size,
+            mesh=self.config.mesh,
         )
+
+    def _sum_across(self, inputs: Array, by: Projection) -> Array:
+        """A projection whose columns are divided among the devices."""
+
+        def total(inputs: Array, weight: Weight) -> Array:
+            parts = linear_parts(inputs, weight, implementation=self.config.implementation)
+            return lax.psum(parts.sum(axis=0).astype(inputs.dtype), AXIS)
+
+        whole = across(self.config.mesh, total, (inputs.ndim - 1, 1), None)(inputs, by.weight)
+        return whole if by.bias is None else whole + by.bias
 
     def _convolve(
         self, layer: Layer, sublayer: int, inputs: Array, gain: Array | None

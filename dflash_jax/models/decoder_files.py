@@ -1,15 +1,19 @@
 """A decoder from and to Hugging Face's config keys and tensor names."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from dflash_jax import checks
 from dflash_jax.models.checkpoint import Tensors
-from dflash_jax.models.decoder import Convolution, Decoder, DecoderConfig, Layer, Projection
+from dflash_jax.models.decoder import Convolution, Decoder, DecoderConfig, Layer, Projection, table_mesh
 from dflash_jax.models.rope import Rope
+from dflash_jax.sharding import across, device_count
 from pallas_kernels import Implementation
 
 _CONVOLUTIONS = "attention_conv", "mlp_conv"
@@ -55,6 +59,18 @@ def read_decoder_config(config: Mapping[str, Any], implementation: Implementatio
     )
 
 
+def take(tensors: Tensors, name: str, *shape: int, mesh: Mesh | None, axis: int = 0, parts: int | None = None) -> Array:
+    """With an axis divided among the devices, if there is a mesh."""
+    if mesh is None:
+        return tensors.take(name, *shape)
+    return tensors.take_parts(name, *shape, mesh=mesh, axis=axis, parts=min(parts or mesh.size, mesh.size))
+
+
+def take_table(tensors: Tensors, name: str, rows: int, hidden: int, mesh: Mesh | None) -> Array:
+    """An embedding or a head."""
+    return take(tensors, name, rows, hidden, mesh=table_mesh(mesh, rows))
+
+
 def read_decoder(
     tensors: Tensors,
     prefix: str,
@@ -63,19 +79,26 @@ def read_decoder(
     head_norms: bool,
     biased: tuple[str, ...],
     convolved: tuple[int, int] | None = None,
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """`biased` names the projections that have a bias, such as "q" or "down". `convolved` is `Convolution.sizes`."""
     hidden, mlp, dim = config.hidden_size, config.mlp_size, config.head_dim
     queries, keys = config.heads * dim, config.kv_heads * dim
+    most_parts, config = dict.fromkeys("kv", config.kv_heads), config.on(mesh)
 
-    def by_kv_head(parts: list[Array]) -> Array:
-        rest = parts[0].shape[1:]
-        return jnp.concatenate([part.reshape(config.kv_heads, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
+    def fuse(module: str, groups: int, **fan_outs: int) -> Projection:
+        def join(kind: str, *rest: int) -> Array:
+            parts = [
+                take(tensors, f"{module}.{name}_proj.{kind}", n, *rest, mesh=mesh, parts=most_parts.get(name))
+                for name, n in fan_outs.items()
+            ]
+            return _interleave(parts, groups, mesh)
 
-    def fuse(module: str, fan_in: int, join: Callable[..., Array] = jnp.concatenate, **fan_outs: int) -> Projection:
-        weight = join([tensors.take(f"{module}.{name}_proj.weight", n, fan_in) for name, n in fan_outs.items()])
-        biases = [tensors.take(f"{module}.{name}_proj.bias", n) for name, n in fan_outs.items() if name in biased]
-        return Projection(weight, join(biases) if biases else None)
+        return Projection(join("weight", hidden), join("bias") if set(fan_outs) & set(biased) else None)
+
+    def closing(module: str, name: str, fan_in: int) -> Projection:
+        weight = take(tensors, f"{module}.{name}_proj.weight", hidden, fan_in, mesh=mesh, axis=1)
+        return Projection(weight, tensors.take(f"{module}.{name}_proj.bias", hidden) if name in biased else None)
 
     def read_convolution(name: str, rows: int, group: int) -> Convolution:
         projection = tensors.take(f"{name}.kernel_projection.weight", 2 * rows * (hidden // group), hidden)
@@ -86,17 +109,28 @@ def read_decoder(
         gains = [tensors.take(f"{attention}.{side}_norm.weight", dim) for side in "qk" if head_norms]
         return Layer(
             attention_gain=tensors.take(f"{name}.input_layernorm.weight", hidden),
-            qkv=fuse(attention, hidden, by_kv_head, q=queries, k=keys, v=keys),
+            qkv=fuse(attention, config.kv_heads, q=queries, k=keys, v=keys),
             head_gains=jnp.stack(gains) if gains else None,
-            out=fuse(attention, queries, o=hidden),
+            out=closing(attention, "o", queries),
             mlp_gain=tensors.take(f"{name}.post_attention_layernorm.weight", hidden),
-            gate_up=fuse(f"{name}.mlp", hidden, gate=mlp, up=mlp),
-            down=fuse(f"{name}.mlp", mlp, down=hidden),
+            gate_up=fuse(f"{name}.mlp", device_count(mesh), gate=mlp, up=mlp),
+            down=closing(f"{name}.mlp", "down", mlp),
             convolutions=tuple(read_convolution(f"{name}.{each}", *convolved) for each in _CONVOLUTIONS if convolved),
         )
 
     layers = tuple(read_layer(f"{prefix}layers.{index}") for index in range(len(config.windows)))
     return Decoder(layers, tensors.take(f"{prefix}norm.weight", hidden), config)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _interleave(parts: list[Array], groups: int, mesh: Mesh | None) -> Array:
+    """The first of each part's `groups` of rows, then the second of each, and so on. No rows leave their device."""
+
+    def join(parts: list[Array]) -> Array:
+        own, rest = groups // device_count(mesh), parts[0].shape[1:]
+        return jnp.concatenate([part.reshape(own, -1, *rest) for part in parts], axis=1).reshape(-1, *rest)
+
+    return across(mesh, join, 0, 0)(parts)
 
 
 def decoder_options(config: DecoderConfig) -> dict[str, Any]:
@@ -121,14 +155,13 @@ def decoder_tensors(decoder: Decoder) -> dict[str, Array]:
     """The reverse of `read_decoder`, with no prefix."""
     config, tensors = decoder.config, {"norm.weight": decoder.final_gain}
 
-    def by_kv_head(fused: Array) -> list[Array]:
-        heads = fused.reshape(config.kv_heads, -1, config.head_dim, *fused.shape[1:])
-        return [part.reshape(-1, *fused.shape[1:]) for part in (heads[:, :-2], heads[:, -2], heads[:, -1])]
-
-    def unfuse(module: str, fused: Any, *names: str, split: Callable[[Array], list[Array]] | None = None) -> None:
+    def unfuse(module: str, fused: Any, groups: int = 1, **shares: int) -> None:
         for kind in ("weight", "bias")[: 1 + (fused.bias is not None)]:
-            parts = split(getattr(fused, kind)) if split else jnp.split(getattr(fused, kind), len(names))
-            tensors.update(zip((f"{module}.{name}_proj.{kind}" for name in names), parts, strict=True))
+            rest = (rows := getattr(fused, kind)).shape[1:]
+            cuts = list(itertools.accumulate(shares.values()))
+            parts = jnp.split(rows.reshape(groups, cuts.pop(), -1, *rest), cuts, axis=1)
+            for name, part in zip(shares, parts, strict=True):
+                tensors[f"{module}.{name}_proj.{kind}"] = part.reshape(-1, *rest)
 
     for index, layer in enumerate(decoder.layers):
         name = f"layers.{index}"
@@ -138,10 +171,10 @@ def decoder_tensors(decoder: Decoder) -> dict[str, Array]:
             tensors.update(
                 zip((f"{name}.self_attn.{side}_norm.weight" for side in "qk"), layer.head_gains, strict=True)
             )
-        unfuse(f"{name}.self_attn", layer.qkv, "q", "k", "v", split=by_kv_head)
-        unfuse(f"{name}.self_attn", layer.out, "o")
-        unfuse(f"{name}.mlp", layer.gate_up, "gate", "up")
-        unfuse(f"{name}.mlp", layer.down, "down")
+        unfuse(f"{name}.self_attn", layer.qkv, config.kv_heads, q=config.heads // config.kv_heads, k=1, v=1)
+        unfuse(f"{name}.self_attn", layer.out, o=1)
+        unfuse(f"{name}.mlp", layer.gate_up, device_count(config.mesh), gate=1, up=1)
+        unfuse(f"{name}.mlp", layer.down, down=1)
         for each, convolution in zip(_CONVOLUTIONS, layer.convolutions, strict=False):
             tensors[f"{name}.{each}.base_kernel"] = convolution.base
             tensors[f"{name}.{each}.kernel_projection.weight"] = cast(Array, convolution.projection.weight)

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import HostKVCache, KVCache, PageTable
@@ -36,6 +37,10 @@ class Llama(struct.PyTreeNode):
     def max_context(self) -> int:
         return self.decoder.config.rope.max_context
 
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.decoder.config.mesh
+
     def empty_cache(self, pages: int, page_size: int) -> KVCache:
         return self.decoder.empty_cache(pages, page_size)
 
@@ -65,7 +70,7 @@ class Llama(struct.PyTreeNode):
             return cache.attend(table, layer, *qkv, window=config.windows[layer], **options)[0]
 
         depths = jnp.arange(tokens.shape[1]) if ancestors is None else ancestors.sum(axis=-1, dtype=jnp.int32) - 1
-        embedded = self.embedding.at[tokens].get(mode="clip")
+        embedded = self.decoder.embed(self.embedding, tokens)
         outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
         return Pending(outputs[-1], tapped(embedded, outputs, taps), new_rows if written is None else written)
 
@@ -80,7 +85,7 @@ class Llama(struct.PyTreeNode):
             spans = jnp.array([[ends - jnp.minimum(positions + 1, config.windows[layer] or len(tokens)), ends]])
             return span_attention(queries, keys, values, spans, implementation=config.implementation)
 
-        embedded = self.embedding.at[tokens[None]].get(mode="clip")
+        embedded = self.decoder.embed(self.embedding, tokens[None])
         return tapped(embedded, self.decoder(embedded, positions[None], attend)[0], taps)[0]
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
@@ -115,5 +120,7 @@ def pack_target(target: Target) -> Llama:
 def _converted(target: Target, convert: Callable[[Weight], Weight], least_size: int = 0) -> Llama:
     if not isinstance(target, Llama):
         raise ValueError(f"only a Llama, Qwen2 or Qwen3 target can be quantized or packed, not {type(target).__name__}")
+    if target.mesh:
+        raise ValueError("a target on a mesh cannot be quantized or packed")
     decoder, head = convert_weights((target.decoder, Projection(target.head)), convert, least_size)
     return target.replace(decoder=decoder, untied_head=None if head.weight is target.embedding else head.weight)

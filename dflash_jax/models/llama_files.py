@@ -1,29 +1,32 @@
 """Loads Llama, Qwen2 and Qwen3 checkpoints."""
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from dflash_jax.models.checkpoint import Checkpoint
-from dflash_jax.models.decoder_files import attention_biases, read_decoder, read_decoder_config, size
+from dflash_jax.models.decoder_files import attention_biases, read_decoder, read_decoder_config, size, take_table
 from dflash_jax.models.llama import Llama
+from dflash_jax.sharding import placed
 from pallas_kernels import Implementation
 
 
-def read_llama(checkpoint: Checkpoint, dtype: DTypeLike, implementation: Implementation) -> Llama:
+def read_llama(checkpoint: Checkpoint, dtype: DTypeLike, implementation: Implementation, mesh: Mesh | None) -> Llama:
     config = checkpoint.config
     family = config["model_type"]
     decoder_config = read_decoder_config(config, implementation)
+    decoder_config.on(mesh)  # A mesh that cannot work should not wait for the weights.
     table = size(config, "vocab_size"), decoder_config.hidden_size
     biased = ("q", "k", "v") if family == "qwen2" else attention_biases(config)
     if config.get("mlp_bias"):
         biased += ("gate", "up", "down")
 
     tensors, tied = checkpoint.tensors(dtype), config.get("tie_word_embeddings", False)
-    embedding = tensors.take("model.embed_tokens.weight", *table)
-    head = tensors.take("lm_head.weight", *table) if not tied or "lm_head.weight" in tensors else None
+    embedding = take_table(tensors, "model.embed_tokens.weight", *table, mesh)
+    head = take_table(tensors, "lm_head.weight", *table, mesh) if not tied or "lm_head.weight" in tensors else None
     # Some tied checkpoints store the matrix twice. As in transformers, a head that differs is used.
     if tied and head is not None and jnp.array_equal(head, embedding):
         head = None
-    decoder = read_decoder(tensors, "model.", decoder_config, head_norms=family == "qwen3", biased=biased)
+    decoder = read_decoder(tensors, "model.", decoder_config, head_norms=family == "qwen3", biased=biased, mesh=mesh)
     tensors.finish(unused=("rotary_emb.inv_freq",))
-    return Llama(embedding, decoder, head)
+    return placed(Llama(embedding, decoder, head), mesh)

@@ -1,6 +1,7 @@
 """From a checkpoint to the target of its family."""
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from dflash_jax.models.checkpoint import Checkpoint, Source
@@ -8,6 +9,7 @@ from dflash_jax.models.deepseek import DeepseekV4
 from dflash_jax.models.deepseek.files import read_deepseek
 from dflash_jax.models.llama import Llama
 from dflash_jax.models.llama_files import read_llama
+from dflash_jax.sharding import line_of
 from pallas_kernels import Implementation, backend
 
 _ARCHITECTURES = {
@@ -19,9 +21,16 @@ _ARCHITECTURES = {
 
 
 def load_target(
-    source: Source | Checkpoint, *, dtype: DTypeLike | None = None, implementation: Implementation = None
+    source: Source | Checkpoint,
+    *,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
+    mesh: Mesh | None = None,
 ) -> Llama | DeepseekV4:
-    """Loads a hub id or folder. `dtype` defaults to bfloat16 on a GPU and float32 elsewhere."""
+    """Loads a hub id or folder. `dtype` defaults to bfloat16 on a GPU and float32 elsewhere.
+
+    With a `mesh`, a model of the Llama family is tensor-parallel, and each device is sent only its part.
+    """
     if dtype is None:
         dtype = "bfloat16" if backend.on_gpu() else "float32"
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
@@ -36,5 +45,8 @@ def load_target(
             f"architecture {config.get('architectures')} (model_type {family!r}) is not supported as a target; "
             f"use one of {', '.join(_ARCHITECTURES.values())}"
         )
-    read = read_deepseek if family == "deepseek_v4" else read_llama
-    return read(checkpoint, jnp.dtype(dtype), implementation)
+    if family != "deepseek_v4":
+        return read_llama(checkpoint, jnp.dtype(dtype), implementation, None if mesh is None else line_of(mesh))
+    if mesh is not None:
+        raise ValueError("mesh is not supported for DeepSeek-V4, only for Llama, Qwen2 and Qwen3")
+    return read_deepseek(checkpoint, jnp.dtype(dtype), implementation)

@@ -10,8 +10,10 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int32
 
-from dflash_jax.models.target import Target
+from dflash_jax.models.decoder import table_mesh
+from dflash_jax.models.target import Target, mesh_of
 from dflash_jax.sampling.masks import in_ranges
+from dflash_jax.sharding import along, placed
 from pallas_kernels.weights import Weight, take_rows
 
 # Each width is a program to compile, so widths are sixteenths of the vocabulary, and must skip this many weights.
@@ -38,7 +40,8 @@ class Shortlist(struct.PyTreeNode):
         if 2 * width > vocab_size or (vocab_size - width) * hidden_size < _LEAST_SAVING:
             return None
         ids, places = jax.device_put((np.resize(ids, width), (listed.cumsum() - listed).astype(np.int32)))
-        return cls(take_rows(target.head, ids), ids, places)
+        head, mesh = take_rows(target.head, ids), mesh_of(target)
+        return placed(cls(jax.device_put(head, along(table_mesh(mesh, width), 0)), ids, places), mesh)
 
     def spread(self, logits: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         """Logits by token id. Those of unlisted tokens mean nothing, and the sampler masks them."""

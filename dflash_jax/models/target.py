@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import PageTable
@@ -73,6 +74,11 @@ def is_stateful(model: object) -> bool:
     branch, so such a target verifies only chains, and pages alone cannot give it a prefix.
     """
     return getattr(model, "stateful", False)
+
+
+def mesh_of(target: object) -> Mesh | None:
+    """The devices that a target's weights are divided among, if it sets `mesh`."""
+    return getattr(target, "mesh", None)
 
 
 def tapped(embedded: Array, outputs: list[Array], taps: tuple[int, ...]) -> Array:
