@@ -12,7 +12,7 @@ from dflash_jax.drafters import Drafter, NGram
 from dflash_jax.engine import Engine
 from dflash_jax.engine.intake import Prompt
 from dflash_jax.engine.text import Conversation
-from dflash_jax.sampling import CoinRule, SamplingParams
+from dflash_jax.sampling import CoinRule, SamplingParams, accept_equal
 from pallas_kernels import Int8
 
 _NAMES = {Drafter: "plain", NGram: "n-gram"}
@@ -43,14 +43,7 @@ def bench(
     def decoder(drafter: Drafter) -> Engine:
         if type(drafter) is type(engine.drafter):
             return engine
-        return Engine(
-            engine.target,
-            drafter,
-            tokenizer=engine.tokenizer,
-            generation_config=engine.generation_config,
-            implementation=engine.implementation,
-            **workload.sizes(engine.limits),
-        )
+        return workload.engine(engine, drafter, tree="auto", accept_rule=accept_equal)
 
     decoders: list[Measurement] = []
     plain: list[Call] = []
@@ -84,9 +77,7 @@ def _run(name: str, engine: Engine, workload: Workload) -> tuple[float, list[Cal
     calls: list[Call] = []
     for batch in workload.batches:
         calls.append(_call(engine, batch))
-        for number, done in enumerate(calls[-1].completions, start=batch.start + 1):
-            if done.error:
-                raise RuntimeError(f"prompt number {number} failed in {name} decoding: {done.error}")
+        batch.require_success(name, calls[-1].completions)
     return warmup_seconds, calls
 
 
@@ -113,7 +104,7 @@ def _call(engine: Engine, batch: Batch) -> Call:
     completions = engine.generate(
         batch.prompts,
         batch.params,
-        negative_prompts=[batch.negative] * len(batch.prompts),
+        negative_prompts=batch.negatives,
         on_token=(lambda index, _: told.update([index])) if len(batch.prompts) > 1 else None,
         cancelled=before_step,
         progress=False,

@@ -8,6 +8,11 @@ from typing import NamedTuple, Self
 from dflash_jax.engine import Completion
 
 
+def acceptance(rounds: Sequence[int]) -> list[float]:
+    """From each round's tokens: the share of rounds that accepted at least one draft, at least two, and so on."""
+    return [sum(length > depth for length in rounds) / len(rounds) for depth in range(1, max(rounds))]
+
+
 class Call(NamedTuple):
     """One batch through `Engine.generate`, and the wall time that it took."""
 
@@ -69,7 +74,7 @@ class Measurement:
             tokens=tokens,
             rounds=len(rounds),
             tau=sum(rounds) / len(rounds),
-            acceptance=[sum(length > depth for length in rounds) / len(rounds) for depth in range(1, max(rounds))],
+            acceptance=acceptance(rounds),
             decode_tokens_per_second=decoded / (sum(call.decode_seconds for call in calls) or math.inf),
             whole_tokens_per_second=tokens / sum(call.seconds - call.compile_seconds for call in calls),
             compile_seconds=warmup_seconds + sum(call.compile_seconds for call in calls),

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from dflash_jax import checks
 from dflash_jax.decoding.state import pages_needed
-from dflash_jax.engine import Engine
+from dflash_jax.drafters import Drafter
+from dflash_jax.engine import Completion, Engine
 from dflash_jax.engine.intake import Prompt
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.text import Conversation
@@ -27,10 +28,13 @@ class Batch:
     negative: Sequence[int] | None
 
     @property
+    def negatives(self) -> list[Sequence[int] | None]:
+        return [self.negative] * len(self.prompts)
+
+    @property
     def lengths(self) -> list[int]:
         """Of each sequence. Under guidance a request is two."""
-        negatives = [] if self.negative is None else [self.negative] * len(self.prompts)
-        return [len(ids) for ids in self.prompts + negatives]
+        return [len(ids) for ids in (*self.prompts, *self.negatives) if ids is not None]
 
     @property
     def longest(self) -> int:
@@ -38,6 +42,11 @@ class Batch:
 
     def kv_tokens(self, page_size: int) -> int:
         return page_size * sum(pages_needed(each, self.params[0].max_new_tokens, page_size) for each in self.lengths)
+
+    def require_success(self, decoder: str, completions: list[Completion]) -> None:
+        for number, done in enumerate(completions, start=self.start + 1):
+            if done.error:
+                raise RuntimeError(f"prompt number {number} failed in {decoder} decoding: {done.error}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +96,13 @@ class Workload:
     def kv_tokens(self, page_size: int) -> int:
         return max(batch.kv_tokens(page_size) for batch in self.batches)
 
-    def sizes(self, limits: Limits) -> dict[str, Any]:
-        """Options for an engine that batches and prefills as one with `limits` does, in the smallest pool."""
-        longest = max(batch.longest for batch in self.batches)
+    def engine(self, owner: Engine, drafter: Drafter | None, **options: Any) -> Engine:
+        """On `owner`'s weights. It batches and prefills as that does, in the smallest pool."""
+        limits, longest = owner.limits, max(batch.longest for batch in self.batches)
         context = max(longest + self.params.max_new_tokens, limits.chunk_bucket(1, longest))
         # Whole pages, so that other prompts can find these programs in the compilation cache.
         context = min(context + -context % limits.page_size, limits.max_context)
-        return {
+        sizes = {
             "max_batch": limits.max_batch,
             "max_context": context,
             "prefill_chunk": limits.prefill_chunk,
@@ -101,6 +110,8 @@ class Workload:
             "page_size": limits.page_size,
             "prefix_cache": limits.prefix_cache,
         }
+        resident = {"offload": False, "host_tokens": None, "offload_block": None}
+        return owner.with_drafter(drafter, **sizes | resident | options)
 
     def one_of_each_shape(self, limits: Limits) -> list[Batch]:
         """Batches that between them use every program that the workload does."""

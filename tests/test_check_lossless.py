@@ -1,0 +1,182 @@
+"""`check_lossless`, on tables whose margins are known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dflash_jax as dj
+from dflash_jax.analysis import check_lossless
+from dflash_jax.analysis.differences import logits_at
+from dflash_jax.analysis.margins import shortfalls
+from dflash_jax.engine.text import Tokenizer
+from dflash_jax.sampling import Choices, SamplerState
+from dflash_jax.sampling.choices import entries
+from tests.doubles import Follower, Table, greedy, one_pass_logits
+
+SIZES = {"max_batch": 1, "max_context": 1024}
+RANDOM = Table(jnp.array(np.random.RandomState(0).randn(8, 8), jnp.float32))
+SAMPLED = dj.SamplingParams(max_new_tokens=1000, seed=0)
+
+
+class Counter(dj.Drafter):
+    def propose(self, cache, target, history):
+        return dj.Tree.chain(history.anchor, history.anchor[:, None] + jnp.arange(1, 4))
+
+
+class Sampler(dj.Drafter):
+    """Draws one draft from `q`, and declares `claimed`."""
+
+    q: jax.Array
+    claimed: jax.Array
+
+    def propose(self, cache, target, history):
+        drafts = jax.random.categorical(jax.random.key(history.table.lengths[0]), jnp.log(self.q), shape=(1, 1))
+        return dj.Tree.chain(history.anchor, drafts).replace(probs=jnp.broadcast_to(self.claimed, (1, 2, 8)))
+
+
+def accept_all(tree, choices):
+    return jnp.ones(tree.tokens.shape, bool), choices.tokens
+
+
+def plausible(tree, choices):
+    return entries(choices.probs, tree.parents, tree.tokens) >= 0.5, choices.tokens
+
+
+def reject_all_for_the_best(tree, choices):
+    return jnp.zeros(tree.tokens.shape, bool), choices.probs.argmax(axis=-1)
+
+
+def counting_but_after_2(row, dtype=jnp.float32):
+    """The counter's drafts are right, but for its 3."""
+    logits = (10 * np.roll(np.eye(8), 1, axis=1)).astype(np.float32)
+    logits[2] = row
+    return dj.Engine(Table(jnp.array(logits, dtype)), Counter(), accept_rule=accept_all, **SIZES)
+
+
+def test_an_automatic_tree_is_checked_on_drafts_and_passes():
+    report = check_lossless(dj.Engine(RANDOM, Follower(3), **SIZES), [[0], [0]], SAMPLED)
+    assert report
+    assert (report.outcome, report.compared, report.seed, report.first_difference) == ("same text", 1998, 0, None)
+    assert report.accepted > 500
+
+
+def test_a_wide_margin_is_lossy_and_a_tie_is_excused():
+    engine = counting_but_after_2([0, 0, 0, 1, 0, 3, 0, 3])
+    report = check_lossless(engine, [[3], [0]], greedy(4))
+    assert not report
+    # The two best tie, which does not excuse a third.
+    assert str(report).splitlines() == [
+        "FAILED, lossy: the text differs by a margin above 0.0001, which is not rounding",
+        "1 of 2 outputs differ; 5 tokens compared, 4 drafts accepted, greedy",
+        "first difference: prompts[1], output token 2: '3' where plain decoding has '5', margin 2",
+    ]
+    # The margin counts penalties, and the prompt in them: 3 / 2 against 1.
+    report = check_lossless(engine, [[5, 7, 0]], greedy(4, repetition_penalty=2))
+    assert report.first_difference.margin == pytest.approx(0.5, abs=1e-5)
+
+    report = check_lossless(counting_but_after_2([0, 0, 0, 1, 0, 1 + 5e-5, 0, 0]), [[0]], greedy(4))
+    assert (report.outcome, report.first_difference.margin) == ("same text", pytest.approx(5e-5, abs=2e-6))
+    assert "cannot show how this rule samples" in report.reason
+
+
+def test_bfloat16_is_not_passed_on_trust():
+    report = check_lossless(counting_but_after_2([0, 0, 0, 1, 0, 1.125, 0, 0], jnp.bfloat16), [[0]], greedy(4))
+    assert (report.passed, report.outcome) == (False, "inconclusive")
+    assert "dtype='float32'" in report.reason
+
+
+def test_a_margin_follows_guidance_and_a_grammar(chat_model):
+    tokenizer = Tokenizer.load(chat_model)
+    a, b, c = tokenizer.wrapped.convert_tokens_to_ids(["a", "b", "c"])
+    table = Table(jnp.zeros((258, 258)).at[:, jnp.array([a, b, c])].set(jnp.array([2, 0.5, 9])))
+    files = {"tokenizer": tokenizer, "generation_config": {"eos_token_id": 257}}
+    engine = dj.Engine(table, Counter(), accept_rule=accept_all, **files, **SIZES)
+    report = check_lossless(engine, ["a"], greedy(4, regex="[ab]+", guidance_scale=2), negative_prompt="c")
+    difference = report.first_difference
+    assert (difference.position, difference.spellings, difference.margin) == (1, ("a", "b"), pytest.approx(1.5))
+
+    sampled = dj.SamplingParams(max_new_tokens=20, seed=0, regex="[ab]+", guidance_scale=2, min_new_tokens=20)
+    report = check_lossless(engine, ["a"], sampled, negative_prompt="c")
+    assert (report.outcome, report.distribution) == ("inconclusive", None)
+
+
+def test_the_coin_rule_changes_the_text_and_keeps_the_distribution():
+    engine = dj.Engine(RANDOM, Follower(3), accept_rule=dj.CoinRule(), **SIZES)
+    report = check_lossless(engine, [[0]], SAMPLED)
+    assert (report.passed, report.outcome, report.distribution.tokens) == (True, "consistent distribution", 999)
+    assert report.first_difference.margin > 0.01
+
+    report = check_lossless(engine, [[0]], dj.SamplingParams(max_new_tokens=900, seed=0, stop_token_ids=[7]))
+    assert (report.passed, report.outcome) == (False, "inconclusive")
+
+
+@pytest.mark.parametrize("rule", [plausible, reject_all_for_the_best])
+def test_rules_that_change_the_distribution(rule):
+    report = check_lossless(dj.Engine(RANDOM, Follower(3), accept_rule=rule, **SIZES), [[0]], SAMPLED)
+    assert (report.outcome, report.distribution.passed) == ("lossy", False)
+
+
+def test_a_drafter_that_samples_must_tell_the_truth():
+    q = jnp.array([0.5, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05])
+    for claimed, outcome in [(q, "consistent distribution"), (q[::-1], "lossy")]:
+        engine = dj.Engine(RANDOM, Sampler(q, claimed), accept_rule=dj.CoinRule(), **SIZES)
+        assert check_lossless(engine, [[0]], SAMPLED).outcome == outcome
+
+
+def test_comparing_nothing_raises():
+    engine = dj.Engine(Table.following([1, 2, 0]), Follower(3), tree=None, **SIZES)
+    for arguments, message in [
+        ((engine, [], greedy(4)), "at least one prompt"),
+        ((engine, [[0]], greedy(1)), "at least 2"),
+        ((engine, [[0]], greedy(4, stop_token_ids=[1])), "no round was compared"),
+        ((engine.with_drafter(None), [[0]], greedy(4)), "verifies no drafts"),
+        ((engine.with_drafter(Follower(3), tree=1), [[0]], greedy(4)), "verifies no drafts"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            check_lossless(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"temperature": 0}, [0, 1, 1.25, 3]),
+        ({}, [6, 7, 2.25, 0]),
+        # Token 2 would win, were it not 0.25 short of the cut.
+        ({"top_k": 2}, [0, 1, 0.25, 2]),
+        # Token 0 wins once token 2 has fallen out, which is sooner than overtaking it.
+        ({"top_k": 3}, [1.75, 1.75, 0, 1.75]),
+        ({"min_p": np.exp(-1.2)}, [0, 1, 0.05, 1.8]),
+        # The first two have 0.803 of the mass, and those odds are 0.018 in logs from top-p's.
+        ({"top_p": 0.8}, [0, 1, 0.018, 2]),
+        ({"top_p": 0.5}, [0, 1, 1.25, 3]),
+        ({"top_p": 0.5, "min_keep": 2}, [0, 1, 0.25, 2]),
+    ],
+)
+def test_shortfalls(settings, expected):
+    scores, noise = np.array([3, 2, 1.75, 0, -np.inf]), np.array([0, 0, 5, 9, 0])
+    found = shortfalls(scores, noise, dj.SamplingParams(**settings), list(range(5)))
+    assert found == pytest.approx([*expected, np.inf], abs=0.002)
+
+
+def test_only_the_token_that_the_sampler_draws_has_no_shortfall():
+    random = np.random.default_rng(0)
+    settings = [{"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.3}, {"top_k": 9, "top_p": 0.8, "min_keep": 3, "min_p": 0.1}]
+    params = [dj.SamplingParams(temperature=0.7, seed=seed, **settings[seed % 4]) for seed in range(64)]
+    logits = random.normal(size=(64, 1, 40)).astype(np.float32)
+
+    @jax.jit
+    def draw(state):
+        choices = Choices(logits, dj.Tree.chain(state.tokens[:, 0], state.tokens[:, :0]), state)
+        return choices.tokens, choices.noise(0).gumbels(40)
+
+    tokens, noise = jax.device_get(draw(SamplerState.create([[0]] * 64, params, 40)))
+    found = [shortfalls(*row, list(range(40))) for row in zip(logits[:, 0], noise[:, 0], params, strict=True)]
+    np.testing.assert_array_equal(np.equal(found, 0), tokens == np.arange(40))
+
+
+def test_logits_across_pages_are_those_of_one_pass(target, monkeypatch):
+    monkeypatch.setattr("dflash_jax.analysis.differences.PAGE_SIZE", 16)
+    texts, positions = np.random.RandomState(0).randint(48, size=(2, 64)), np.array([[0, 63], [16, 20]])
+    expected = np.take_along_axis(np.asarray(one_pass_logits(target, texts)), positions[..., None], axis=1)
+    np.testing.assert_allclose(logits_at(target, [texts[0], texts[1, :21]], positions), expected, atol=1e-4)
