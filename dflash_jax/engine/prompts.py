@@ -9,26 +9,32 @@ from dflash_jax.engine.text import Conversation, check_conversation
 
 def read_prompts(path: Path) -> dict[int, str | Conversation]:
     """The prompts by line number. It is JSON Lines if named `.jsonl` or `.json`, or if it starts with `{`."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text: it holds NUL bytes")
-    # Not splitlines, which also breaks at characters that JSON allows inside a string.
-    lines = {number: line.strip() for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    # Split as bytes, because text also breaks at characters that JSON allows inside a string.
+    numbered = enumerate(path.read_bytes().splitlines(), start=1)
+    lines = {number: text for number, line in numbered if (text := _decode(line, f"{path}, line {number}"))}
     if not lines:
         raise ValueError(f"{path} holds no prompts")
-    if path.suffix.lower() not in (".jsonl", ".json") and not text.lstrip().startswith("{"):
+    if path.suffix.lower() not in (".jsonl", ".json") and not lines[min(lines)].startswith("{"):
         return dict(lines)
     return {number: _parse(line, f"{path}, line {number}") for number, line in lines.items()}
+
+
+def _decode(line: bytes, place: str) -> str:
+    """Any line may start with a byte-order mark, if files were joined."""
+    if b"\0" in line:
+        raise ValueError(f"{place}: not UTF-8 text (it holds NUL bytes, as UTF-16 does)")
+    try:
+        return line.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{place}: not UTF-8 text ({error})") from error
 
 
 def _parse(line: str, place: str) -> str | Conversation:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place}: not one JSON object ({error.msg}, column {error.colno})") from error
+        reason = f"{error.msg}, column {error.colno}"
+        raise ValueError(f"{place}: not one JSON object ({reason}); JSON Lines has one on each line") from error
     match record:
         case {"prompt": str(prompt)} if "messages" not in record:
             return prompt
