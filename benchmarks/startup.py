@@ -1,6 +1,11 @@
-"""From the start of a process to the first token on the 4B shape, and the memory that it takes."""
+"""From the start of a process to the first token on the 4B shape, and the memory that it takes.
 
+`python -m benchmarks.startup` times only the import, which needs no GPU.
+"""
+
+import statistics
 import subprocess
+import sys
 import time
 
 import jax
@@ -12,6 +17,22 @@ from dflash_jax.cli import enable_compilation_cache
 from dflash_jax.decoding import Caches
 from dflash_jax.engine.text import Tokenizer
 from dflash_jax.models.checkpoint import Checkpoint
+
+# Pallas counts as ours. Optax and Orbax are imported only once they are used.
+IMPORTS = """
+import time
+import flax.struct, jax.numpy, jaxtyping
+before = time.process_time()
+import dflash_jax
+print(before, time.process_time() - before)
+"""
+
+
+def measure_import():
+    runs = [subprocess.check_output([sys.executable, "-c", IMPORTS]).split() for _ in range(7)]
+    dependencies, ours = (statistics.median(map(float, seconds)) for seconds in zip(*runs, strict=True))
+    w.report("importing JAX, flax and jaxtyping (CPU s)", dependencies)
+    w.report("importing dflash_jax after them (CPU s)", ours)
 
 
 def nbytes(tree):
@@ -37,7 +58,12 @@ def measure(model, cache, launched):
     extra = stats["peak_bytes_in_use"] - nbytes((models, pools))  # The 8-bit copies count as extra.
     w.report(f"peak arrays beyond weights and pool, {cache} cache (GiB)", extra / 2**30)
     w.report(f"CUDA context and programs, {cache} cache (GiB)", outside_allocator / 2**30)
+    if cache == "warm":
+        measure_import()
 
 
 if __name__ == "__main__":
-    w.work(measure)
+    if sys.argv[1:]:
+        w.work(measure)
+    else:
+        measure_import()
