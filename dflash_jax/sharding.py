@@ -43,6 +43,8 @@ def across(mesh: Mesh | None, function: Callable[..., Any], in_axes: Any, out_ax
     """`function`, run by each device on its parts. Axes are given as to `vmap`, and keyword arguments are whole."""
     if mesh is None:
         return function
+    if (ambient := jax.sharding.get_abstract_mesh()).axis_names and ambient != mesh.abstract_mesh:
+        raise ValueError("jax.set_mesh clashes with mesh=; make this call inside `with jax.set_mesh(None):`")
     in_specs, out_specs = jax.tree.map(_spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
 
     def run(*parts: Any, **options: Any) -> Any:

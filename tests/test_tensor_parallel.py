@@ -101,3 +101,8 @@ def test_what_a_mesh_cannot_do_is_refused(folders, alone, tmp_path):
     for message, options in refusals.items():
         with pytest.raises(ValueError, match=message):
             load(**options)
+    with jax.set_mesh(mesh(2)):
+        with pytest.raises(ValueError, match="clashes"):
+            load()
+        with jax.set_mesh(None):
+            assert load().mesh.size == 2
