@@ -240,7 +240,10 @@ def test_a_damaged_checkpoint_or_a_later_format_is_named(model, finished, tmp_pa
 
 
 def test_two_runs_cannot_share_a_folder(model, tmp_path):
-    with training.folder.RunFolder(tmp_path), pytest.raises(RuntimeError, match="another run is using"):
+    with (
+        training.folder.RunFolder(tmp_path, training.team.Team()),
+        pytest.raises(RuntimeError, match="another run is using"),
+    ):
         dj.train(model, tmp_path)
 
 

@@ -35,8 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _COMMANDS, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
     )
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
-    enable_compilation_cache()
     try:
+        if isinstance(command, Train):
+            command.cluster.join()
+        # GPU hosts tune a program together, so one that found it in a cache of its own would leave the others waiting.
+        if not jax.distributed.is_initialized():
+            enable_compilation_cache()
         command.run()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush it at exit.

@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import logging
+import signal
 from pathlib import Path
 from typing import Literal
 
+import jax
 import tyro
 
+from dflash_jax.cli.cluster_flags import ClusterFlags
 from dflash_jax.cli.engine_flags import EngineFlags
 from dflash_jax.cli.sampling_flags import json_object
 from dflash_jax.training import Recipe, train
@@ -46,11 +49,19 @@ class Train:
     json: bool = False
     """Print the report as one JSON object."""
     recipe: tyro.conf.OmitArgPrefixes[RecipeFlags] = dataclasses.field(default_factory=RecipeFlags)
+    cluster: tyro.conf.OmitArgPrefixes[ClusterFlags] = dataclasses.field(default_factory=ClusterFlags)
 
     def run(self) -> None:
         names = "prompts", "captures", "eval_prompts", "init", "raw", "dtype"
         options = {name: getattr(self, name) for name in names} | dataclasses.asdict(self.recipe)
         template = json_object("--template-options", self.template_options)
         logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure that it raises, at length.
-        report = train(self.model, self.out, template_options=template, **options)
-        print(json.dumps(dataclasses.asdict(report)) if self.json else report)
+        if not (leads := jax.process_index() == 0):
+            logging.getLogger("dflash_jax").setLevel(logging.ERROR)
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's notice saves the step too.
+        try:
+            report = train(self.model, self.out, template_options=template, mesh=self.cluster.mesh(), **options)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+        if leads:
+            print(json.dumps(dataclasses.asdict(report)) if self.json else report)

@@ -1,6 +1,7 @@
 """Trains a DFlash, DFlash2 or DSpark drafter: in one call, or from pure functions in a loop of your own."""
 
 from dflash_jax.training.batches import Batch, Texts
+from dflash_jax.training.devices import replicate
 from dflash_jax.training.evaluation import accept_lengths
 from dflash_jax.training.lessons import Lesson, prepare
 from dflash_jax.training.losses import Objective, loss
@@ -20,6 +21,7 @@ __all__ = [
     "accept_lengths",
     "loss",
     "prepare",
+    "replicate",
     "starting_drafter",
     "train",
     "train_step",

@@ -12,6 +12,7 @@ from dflash_jax.engine import Completion, Engine
 from dflash_jax.engine.text import Text, Tokenizer
 from dflash_jax.sampling import SamplingParams
 from dflash_jax.training.recipe import Recipe
+from dflash_jax.training.team import Team
 
 _MOST_PROMPT_TOKENS = 128
 
@@ -28,6 +29,7 @@ class Answerer:
     recipe: Recipe
     raw: bool
     template_options: Mapping[str, Any]
+    team: Team
 
     def encode(self, prompts: Mapping[str, Any]) -> list[list[int]]:
         """Checks each. They are keyed by the words that start an error message."""
@@ -45,20 +47,24 @@ class Answerer:
 
     def answer(self, questions: Sequence[Question]) -> list[Record | None]:
         """A record without states for each, or None where the target's own prompt came to nothing."""
+        return [text and self._record(*text) for text in self.team.share_out(self._texts, questions)]
+
+    def _texts(self, questions: Sequence[Question]) -> list[tuple[Sequence[int], list[int]] | None]:
+        """Each one's prompt and output."""
         written = iter(self._write_prompts([each.seed for each in questions if each.prompt is None]))
         prompts = [next(written) if each.prompt is None else each.prompt for each in questions]
-        asked = {index: prompt for index, prompt in enumerate(prompts) if prompt}
         params = [
             SamplingParams(max_new_tokens=self._room(prompt), temperature=temperature, seed=seed)
             for prompt, (_, seed, temperature) in zip(prompts, questions, strict=True)
             if prompt
         ]
-        records: list[Record | None] = [None] * len(questions)
-        for (index, prompt), out in zip(asked.items(), self._generate([*asked.values()], params), strict=True):
-            tokens = np.array([*prompt, *out.token_ids], np.int32)
-            bits = np.zeros((len(tokens) - 1, 0, self.engine.target.embedding.shape[1]), np.uint8)
-            records[index] = Record(tokens, len(prompt), bits, np.zeros(bits.shape[:2], np.float32))
-        return records
+        outs = iter(self._generate([prompt for prompt in prompts if prompt], params))
+        return [(prompt, next(outs).token_ids) if prompt else None for prompt in prompts]
+
+    def _record(self, prompt: Sequence[int], output: Sequence[int]) -> Record:
+        tokens = np.array([*prompt, *output], np.int32)
+        bits = np.zeros((len(tokens) - 1, 0, self.engine.target.embedding.shape[1]), np.uint8)
+        return Record(tokens, len(prompt), bits, np.zeros(bits.shape[:2], np.float32))
 
     def open_turns(self) -> list[tuple[str, list[int]]]:
         """Each opener, and the ids of a conversation that stops just after it."""

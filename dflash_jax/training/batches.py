@@ -13,9 +13,11 @@ import jax
 import numpy as np
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Float32, Int32, UInt8
 
 from dflash_jax.capture import Record
+from dflash_jax.training import devices
 
 _READERS = 4
 
@@ -29,12 +31,20 @@ class Batch(struct.PyTreeNode):
     # The records' states. With no layers, the target computes them.
     bits: UInt8[Array, "rows layers hidden"]
     scales: Float32[Array, "rows layers"]
+    # Each of its devices has a part of every array's first axis, and does that part of the work on the batch.
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
-    def shapes(cls, rows: int, blocks: int, layers: int, hidden: int) -> Self:
+    def shapes(cls, rows: int, blocks: int, layers: int, hidden: int, mesh: Mesh | None = None) -> Self:
         layout: list[Any] = [((size,), "int32") for size in (rows, rows, rows, blocks, blocks)]
         layout += [((rows, layers, hidden), "uint8"), ((rows, layers), "float32")]
-        return cls(*list[Any](itertools.starmap(jax.ShapeDtypeStruct, layout)))
+        return cls(*list[Any](itertools.starmap(jax.ShapeDtypeStruct, layout))).replace(mesh=mesh)
+
+    def divided(self, mesh: Mesh | None) -> Self:
+        """Among all of the mesh's devices. Each of its processes must give the same whole batch."""
+        mesh = devices.flattened(mesh)
+        devices.check_divisible(mesh, rows=len(self.tokens), anchors=len(self.anchors))
+        return devices.put(self.replace(mesh=mesh), mesh, 0)
 
 
 def first_anchor(record: Record) -> int:
@@ -80,8 +90,13 @@ class Texts:
     def only(self, kept: np.ndarray) -> Self:
         return type(self)(self.records, self.rows, self.indices[kept], self.lengths[kept], self.prompts[kept])
 
-    def shuffled(self, anchors: int, seed: int = 0, read: int = 0) -> Generator[tuple[Batch, int]]:
-        """Endless batches with random anchors, each with the count of texts `read`, from which the order resumes."""
+    def shuffled(
+        self, anchors: int, seed: int = 0, read: int = 0, *, mesh: Mesh | None = None
+    ) -> Generator[tuple[Batch, int]]:
+        """Endless batches with random anchors, each with the count of texts `read`, from which the order resumes.
+
+        They are the same with any `mesh`, among whose devices each is divided.
+        """
         epoch, skipped = divmod(read, len(self))
         orders = (np.random.default_rng([seed, 0, each]).permutation(len(self)) for each in itertools.count(epoch))
         order = itertools.islice(map(int, itertools.chain.from_iterable(orders)), skipped, None)
@@ -89,14 +104,15 @@ class Texts:
         with ThreadPoolExecutor(_READERS, "batches") as readers:
             for group in self._groups(order, anchors):
                 read += len(group)
-                ready.append((readers.submit(self._pack, group, anchors, np.random.default_rng([seed, 1, read])), read))
+                random = np.random.default_rng([seed, 1, read])
+                ready.append((readers.submit(self._pack, group, anchors, random, mesh), read))
                 if len(ready) > _READERS:
                     batch, count = ready.popleft()
                     yield batch.result(), count
 
-    def in_order(self, anchors: int) -> Iterator[Batch]:
+    def in_order(self, anchors: int, *, mesh: Mesh | None = None) -> Iterator[Batch]:
         """Each text once, with its first anchor alone."""
-        return (self._pack(group, anchors, None) for group in self._groups(range(len(self)), anchors))
+        return (self._pack(group, anchors, None, mesh) for group in self._groups(range(len(self)), anchors))
 
     def _groups(self, order: Iterable[int], most: int) -> Iterator[list[int]]:
         group: list[int] = []
@@ -109,7 +125,7 @@ class Texts:
             room -= self.lengths[text]
         yield group
 
-    def _pack(self, group: list[int], count: int, random: np.random.Generator | None) -> Batch:
+    def _pack(self, group: list[int], count: int, random: np.random.Generator | None, mesh: Mesh | None) -> Batch:
         records, lengths = [self.records[index] for index in self.indices[group]], self.lengths[group]
         tokens, next_tokens, positions, remaining = np.zeros((4, self.rows), np.int32)
         bits = np.zeros((self.rows, *records[0].bits.shape[1:]), np.uint8)
@@ -124,4 +140,4 @@ class Texts:
         anchors = np.sort(random.permutation(anchors)[:count]) if random else anchors
         padding = 0, count - len(anchors)
         blocks = np.pad(anchors, padding, "edge"), np.pad(remaining[anchors], padding)
-        return Batch(*jax.device_put((tokens, next_tokens, positions, *blocks, bits, scales)))
+        return Batch(*list[Any]((tokens, next_tokens, positions, *blocks, bits, scales))).divided(mesh)

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int32
 from dflash_jax.drafters import DFlash
 from dflash_jax.models import Llama
 from dflash_jax.training.batches import Batch
+from dflash_jax.training.devices import gathered
 from dflash_jax.training.lessons import Lesson
 from pallas_kernels import span_attention
 
@@ -15,8 +16,9 @@ type Context = list[tuple[Array, Array]]
 
 
 def context_of(drafter: DFlash, lesson: Lesson) -> Context:
+    """Of the whole batch. On a mesh, each device makes that of its own rows."""
     keys, values = drafter.context(lesson.taps[None], lesson.batch.positions[None])
-    return list(zip(jnp.unstack(keys[:, 0]), jnp.unstack(values[:, 0]), strict=True))
+    return gathered(list(zip(jnp.unstack(keys[:, 0]), jnp.unstack(values[:, 0]), strict=True)), lesson.batch.mesh)
 
 
 def run_blocks(drafter: DFlash, target: Llama, batch: Batch, context: Context) -> Float[Array, "blocks slots hidden"]:

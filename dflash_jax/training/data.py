@@ -111,33 +111,36 @@ class Questions:
         paths = shard_paths(folder / ANSWERS) if (folder / ANSWERS).is_dir() else []
         records, asked = [record for path in paths for record in Shard(path)], int(paths[-1].stem) if paths else 0
         held = [] if stored_answers(folder / HELD_OUT) else self.held_out
-        wave = self.answerer.engine.limits.max_batch * (8 if on_gpu() else 2)
+        team = self.answerer.team
+        team.check_same(answers=asked, unanswered_held_out=len(held))
+        wave = min(team.meet(self.answerer.engine.limits.max_batch)) * team.size * (8 if on_gpu() else 2)
         total, hidden = None if self.count == math.inf else self.count, None if progress is None else not progress
         with tqdm(desc="answering", total=total, initial=asked, unit="answer", leave=False, disable=hidden) as bar:
-            while held or (asked < self.count and not (records and time.monotonic() > deadline)):
+            while held or (asked < self.count and not (records and team.leaders(time.monotonic() > deadline))):
                 # Waves are alike in size, and the held-out join the first, for another batch size would compile.
                 left = min(self.count - asked, 2 * wave)
                 size = int(min(left if left <= wave else left // 2, wave))
                 answers = self.answerer.answer([*held, *(self[index] for index in range(asked, asked + size))])
                 if held:
-                    _store(folder / HELD_OUT / "greedy", header, answers[: len(held)])
+                    self._store(folder / HELD_OUT / "greedy", header, answers[: len(held)])
                 if size:
-                    records += _store(folder / ANSWERS / f"{asked + size:010}", header, answers[len(held) :])
+                    records += self._store(folder / ANSWERS / f"{asked + size:010}", header, answers[len(held) :])
                 held, asked = [], asked + size
                 bar.update(size)
+        team.meet()  # The others read the leader's last shard next.
+        return records
+
+    def _store(self, path: Path, header: Header, answers: list[Record | None]) -> list[Record]:
+        if not (records := [answer for answer in answers if answer]):
+            raise RuntimeError(f"the target wrote no usable prompt in {len(answers)} tries; give prompts or openers")
+        if self.answerer.team.leads:
+            path.parent.mkdir(exist_ok=True)
+            write_shard(path.with_suffix(SUFFIX), header, records)
         return records
 
 
 def stored_answers(folder: Path) -> Sequence[Record]:
     return list(Captures(folder)) if folder.is_dir() and shard_paths(folder) else []
-
-
-def _store(path: Path, header: Header, answers: list[Record | None]) -> list[Record]:
-    if not (records := [answer for answer in answers if answer]):
-        raise RuntimeError(f"the target wrote no usable prompt in {len(answers)} tries; give prompts or openers")
-    path.parent.mkdir(exist_ok=True)
-    write_shard(path.with_suffix(SUFFIX), header, records)
-    return records
 
 
 def _seed(seed: int, index: int) -> int:

@@ -10,7 +10,9 @@ from jaxtyping import Int32
 
 from dflash_jax.drafters import DFlash
 from dflash_jax.models import Llama
+from dflash_jax.sharding import across
 from dflash_jax.training.blocks import context_of, draft_rows, run_blocks
+from dflash_jax.training.devices import summed
 from dflash_jax.training.lessons import Lesson
 
 
@@ -26,7 +28,12 @@ def accept_lengths(drafter: DFlash, target: Llama, lesson: Lesson) -> Int32[Arra
 
     Each of the lesson's anchors, from `Texts.in_order`, moves on to the end of its text.
     """
-    context = context_of(drafter, lesson)
+    return across(lesson.batch.mesh, _replay, (None, None, 0), None)(drafter, target, lesson)
+
+
+def _replay(drafter: DFlash, target: Llama, part: Lesson) -> Array:
+    """Devices take different counts of rounds, so the loop must hold no collective."""
+    context, lesson = context_of(drafter, part), part.with_every_row()
 
     def one_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         anchors, remaining, lengths = carry
@@ -39,4 +46,4 @@ def accept_lengths(drafter: DFlash, target: Llama, lesson: Lesson) -> Int32[Arra
         return jnp.minimum(anchors + emitted, len(lengths) - 1), remaining - emitted, lengths.at[anchors].add(emitted)
 
     start = lesson.batch.anchors, lesson.batch.remaining, jnp.zeros_like(lesson.labels)
-    return lax.while_loop(lambda carry: carry[1].any(), one_round, start)[2]
+    return summed(lax.while_loop(lambda carry: carry[1].any(), one_round, start)[2], part.batch.mesh)

@@ -8,19 +8,24 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def held_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that the step can be saved. A handler of the caller's is left alone."""
-    interrupted = threading.Event()
-    in_main = threading.current_thread() is threading.main_thread()
-    if not (in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
-        yield interrupted
-        return
+    """The first Ctrl-C only sets the event, so that the step can be saved, and is raised at the end of the block.
 
-    def hold(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    So is SIGTERM, if the caller gave it Ctrl-C's handler. Any other handler is left alone.
+    """
+    interrupted = threading.Event()
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    held = [each for each in signals if signal.getsignal(each) is signal.default_int_handler]
+
+    def hold(number: int, _: object) -> None:
+        signal.signal(number, signal.default_int_handler)
         interrupted.set()
 
-    signal.signal(signal.SIGINT, hold)
+    for each in held:
+        signal.signal(each, hold)
     try:
         yield interrupted
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for each in held:
+            signal.signal(each, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt("stopped after the last step, which is saved; run it again to finish")

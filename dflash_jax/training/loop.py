@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Generator
 from pathlib import Path
@@ -13,7 +14,6 @@ from dflash_jax.drafters import DFlash
 from dflash_jax.training.batches import Batch, Texts
 from dflash_jax.training.checkpoints import Checkpoints, Position
 from dflash_jax.training.folder import CHECKPOINTS
-from dflash_jax.training.interrupts import held_interrupt
 from dflash_jax.training.metrics import Flight, Metrics, check_states
 from dflash_jax.training.programs import Programs
 from dflash_jax.training.recipe import Recipe
@@ -31,46 +31,46 @@ class Loop:
     recipe: Recipe
     texts: Texts
     held_out: Texts
+    interrupted: threading.Event
 
     def run(self, drafter: DFlash, folder: Path, started: float, progress: bool | None) -> tuple[DFlash, Position]:
         """From the folder's checkpoint, or else from `drafter`. `started` is when the budget in minutes began."""
-        programs = self.programs
-        programs.wait()
+        programs, team = self.programs, self.programs.team
         first = programs.lesson(next(self._batches(0))[0])
-        check_states(first)
         state = programs.create(drafter, first)
-        with Checkpoints(folder / CHECKPOINTS) as checkpoints:
+        check_states(first)
+        with Checkpoints(folder / CHECKPOINTS, team) as checkpoints:
             if restored := checkpoints.restore(state):
                 state, position = restored
             else:
                 old_tau = programs.tau(drafter, self.held_out) if programs.fine_tuning else None
-                position = Position(seconds_before=time.monotonic() - started, old_tau=old_tau)
-            with contextlib.closing(Metrics(folder / "metrics.jsonl", position, progress)) as metrics:
+                position = Position(seconds_before=team.leaders(time.monotonic() - started), old_tau=old_tau)
+            log = folder / "metrics.jsonl" if team.leads else None
+            with contextlib.closing(Metrics(log, position, progress)) as metrics:
                 return self._train(state, position, checkpoints, metrics).drafter(), position
 
     def _train(self, state: TrainState, position: Position, checkpoints: Checkpoints, metrics: Metrics) -> TrainState:
-        programs = self.programs
+        programs, team = self.programs, self.programs.team
         peak = self.recipe.peak_rate(programs.target, fine_tuning=programs.fine_tuning)
-        origin, saved = time.monotonic() - position.seconds, position.seconds
-        with contextlib.closing(self._batches(position.read)) as batches, held_interrupt() as interrupted:
-            while (before := self._share(position)) < 1:
+        origin, saved, stopping = time.monotonic() - position.seconds, position.seconds, False
+        with contextlib.closing(self._batches(position.read)) as batches:
+            while not stopping and (before := self._share(position)) < 1:
                 (batch, position.read), middle = next(batches), before + 0.5 / (self.recipe.steps or math.inf)
                 rate, lesson = peak * min(middle / _WARM_UP, (1 - middle) / (1 - _WARM_UP)), programs.lesson(batch)
                 state, results = programs.step(state, programs.target, lesson, np.float32(rate))
-                position.step, position.seconds = position.step + 1, time.monotonic() - origin
+                position.step, position.seconds = position.step + 1, team.leaders(time.monotonic() - origin)
                 row = {"step": position.step, "seconds": round(position.seconds, 3), "learning_rate": rate}
                 metrics.add(Flight(row, results, lesson), share := self._share(position))
                 if share < 1 and int(share * _EVALUATIONS) > int(before * _EVALUATIONS):
                     metrics.settle()
                     metrics.write({"step": position.step, "tau": programs.tau(state.drafter(), self.held_out)})
-                stopping = interrupted.is_set()
+                stopping = any(team.meet(self.interrupted.is_set()))
                 if stopping or share >= 1 or position.seconds - saved >= self.recipe.checkpoint_seconds:
                     position.metrics_bytes, saved = metrics.settle(), position.seconds
                     checkpoints.save(state, position)
-                if stopping:
-                    break
             checkpoints.wait()
-        if interrupted.is_set():
+        team.meet()  # No process says that it is saved before it is.
+        if stopping:
             raise KeyboardInterrupt(f"stopped at step {position.step}, which is saved; run it again to resume")
         return state
 
@@ -81,4 +81,4 @@ class Loop:
         return position.seconds / max(seconds * (1 - _CLOSING_SHARE) - position.seconds_before, seconds * _LEAST_SHARE)
 
     def _batches(self, read: int) -> Generator[tuple[Batch, int]]:
-        return self.texts.shuffled(self.programs.sizes.anchors, self.recipe.seed, read)
+        return self.texts.shuffled(self.programs.sizes.anchors, self.recipe.seed, read, mesh=self.programs.team.mesh)

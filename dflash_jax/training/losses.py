@@ -11,6 +11,8 @@ from jaxtyping import Float32
 from dflash_jax.drafters import DFlash
 from dflash_jax.drafters.transitions import top_columns
 from dflash_jax.models import Llama
+from dflash_jax.sharding import across
+from dflash_jax.training import devices
 from dflash_jax.training.blocks import context_of, draft_rows, run_blocks
 from dflash_jax.training.lessons import Lesson, logit_rows, project
 from pallas_kernels import backend
@@ -40,16 +42,26 @@ def loss(drafter: DFlash, target: Llama, lesson: Lesson, objective: Objective) -
 
     It is differentiable in the drafter, but for its head. Logits are made in chunks, and none is kept.
     """
-    if objective.soft and lesson.final is None:
+
+    def total(drafter: DFlash, target: Llama, part: Lesson) -> Array:
+        return devices.summed(own_loss(drafter, target, part, objective), part.batch.mesh)
+
+    return across(lesson.batch.mesh, total, (None, None, 0), None)(drafter, target, lesson)
+
+
+def own_loss(drafter: DFlash, target: Llama, part: Lesson, objective: Objective) -> Float32[Array, ""]:
+    """What one device's anchors add to `loss`."""
+    if objective.soft and part.final is None:
         raise ValueError("kl and total_variation need a lesson prepared with final_state")
+    lesson = part.with_every_row()
     batch, transitions, ids = lesson.batch, drafter.transitions, drafter.head_token_ids
     rows, counted = draft_rows(drafter, batch)
-    hidden = run_blocks(drafter, target, batch, context_of(drafter, lesson))[:, -rows.shape[1] :]
+    hidden = run_blocks(drafter, target, batch, context_of(drafter, part))[:, -rows.shape[1] :]
     # Once the text leaves the labels' path, what follows is not their continuation.
     strays = lesson.labels[rows] != batch.next_tokens[rows]
     weights = (counted & (strays.cumsum(axis=1) == strays)) * jnp.exp(-jnp.arange(rows.shape[1]) / objective.gamma)
 
-    rows, weights = rows.ravel(), weights.ravel() / jnp.maximum(weights.sum(), 1)
+    rows, weights = rows.ravel(), weights.ravel() / jnp.maximum(devices.summed(weights.sum(), batch.mesh), 1)
     states, previous, labels = drafter.states(hidden).reshape(len(rows), -1), batch.tokens[rows], lesson.labels[rows]
     columns = labels if ids is None else jnp.full(len(target.embedding), -1).at[ids].set(jnp.arange(len(ids)))[labels]
     head = lax.stop_gradient(drafter.own_head(target))

@@ -26,14 +26,14 @@ class Flight(NamedTuple):
 
 
 class Metrics:
-    """It raises for a step that went wrong, so none that is settled has."""
+    """It raises for a step that went wrong, so none that is settled has. With no `path`, that is all that it does."""
 
-    def __init__(self, path: Path, position: Position, progress: bool | None) -> None:
+    def __init__(self, path: Path | None, position: Position, progress: bool | None) -> None:
         from tqdm.auto import tqdm
 
-        self._file = path.open("ab", buffering=0)
-        # Steps since the checkpoint will be taken again.
-        self._file.truncate(min(position.metrics_bytes, self._file.tell()))
+        self._file = path.open("ab", buffering=0) if path else None
+        if self._file:  # Steps since the checkpoint will be taken again.
+            self._file.truncate(min(position.metrics_bytes, self._file.tell()))
         self._flights: collections.deque[Flight] = collections.deque()
         layout, hidden = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}", progress is False
         self._bar = tqdm(total=1, bar_format=layout, leave=False, disable=None if progress is None else hidden)
@@ -48,10 +48,14 @@ class Metrics:
     def settle(self) -> int:
         """Reads every step so far. Returns the size of the file."""
         self._read(0)
+        if not self._file:
+            return 0
         os.fsync(self._file.fileno())
         return os.fstat(self._file.fileno()).st_size
 
     def write(self, row: dict[str, Any]) -> None:
+        if not self._file:
+            return
         try:
             self._file.write(json.dumps(row).encode() + b"\n")
         except OSError as error:
@@ -62,7 +66,8 @@ class Metrics:
     def close(self) -> None:
         jax.block_until_ready([flight.results for flight in self._flights])  # Exiting under a step would abort.
         self._bar.close()
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _read(self, left: int) -> None:
         while len(self._flights) > left:
@@ -77,5 +82,7 @@ class Metrics:
 
 
 def check_states(lesson: Lesson) -> None:
-    if not all(jnp.isfinite(states).all() for states in jax.tree.leaves((lesson.taps, lesson.final))):
+    """Only this process's, for the others may not come to check theirs."""
+    parts = [shard.data for each in jax.tree.leaves((lesson.taps, lesson.final)) for shard in each.addressable_shards]
+    if not all(jnp.isfinite(states).all() for states in parts):
         raise FloatingPointError("the target's states for a training text are NaN or infinite")

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from dflash_jax import checks, files
@@ -19,14 +20,16 @@ from dflash_jax.drafters.export import FILES, drafter_config
 from dflash_jax.engine import Engine
 from dflash_jax.models import Llama
 from dflash_jax.models.checkpoint import Source, read_json
-from dflash_jax.training import data
+from dflash_jax.training import data, devices
 from dflash_jax.training.answers import Answerer
 from dflash_jax.training.data import Prompts
 from dflash_jax.training.folder import REPORT, RunFolder
+from dflash_jax.training.interrupts import held_interrupt
 from dflash_jax.training.loop import Loop
 from dflash_jax.training.programs import Programs
 from dflash_jax.training.recipe import Recipe
 from dflash_jax.training.start import starting_drafter
+from dflash_jax.training.team import Team
 
 _ANSWERING_SHARE = 1 / 3
 
@@ -74,6 +77,7 @@ def train(
     raw: bool = False,
     template_options: Mapping[str, Any] | None = None,
     dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
     **recipe: Any,
 ) -> Report:
@@ -91,19 +95,22 @@ def train(
         raw: Whether texts are continued as they are, without the chat template.
         template_options: For the chat template, such as `{"enable_thinking": False}`.
         dtype: "bfloat16" (the default on a GPU) or "float32". The optimiser's copy of the weights is always float32.
+        mesh: Devices that divide each step among them, which changes only its rounding. If they belong to several
+            processes, each makes this same call, with an `out` that they share.
         progress: Whether to show bars. By default a terminal or notebook gets them.
         **recipe: Any field of `Recipe`, such as `minutes` or `steps`.
     """
-    started, plan = time.monotonic(), Recipe(**recipe)
-    asked, evaluated = data.by_place("prompts", prompts), data.by_place("eval_prompts", eval_prompts)
-    if captures is not None and (asked or plan.openers or plan.answers):
-        raise ValueError("captures are the training data, so prompts, openers and answers cannot go with them")
-    if checks.flag("raw", raw) and template_options:
-        raise ValueError("template_options has no effect with raw")
-    if isinstance(model, Engine) and dtype is not None:
-        raise ValueError("dtype has no effect on an engine, whose target is already loaded")
+    started, mesh = time.monotonic(), devices.flattened(mesh)
+    with Team(mesh) as team, RunFolder(out, team) as folder:
+        plan, progress = Recipe(**recipe), progress if team.leads else False
+        asked, evaluated = data.by_place("prompts", prompts), data.by_place("eval_prompts", eval_prompts)
+        if captures is not None and (asked or plan.openers or plan.answers):
+            raise ValueError("captures are the training data, so prompts, openers and answers cannot go with them")
+        if checks.flag("raw", raw) and template_options:
+            raise ValueError("template_options has no effect with raw")
+        if isinstance(model, Engine) and dtype is not None:
+            raise ValueError("dtype has no effect on an engine, whose target is already loaded")
 
-    with RunFolder(out) as folder:
         stored = None if captures is None else folder.captures(captures)
         owner = model if isinstance(model, Engine) else Engine.from_pretrained(model, drafter=None, dtype=dtype)
         target = _trainable(owner)
@@ -112,13 +119,14 @@ def train(
         drafter = starting_drafter(target, dataclasses.replace(plan, taps=taps), old, owner.tokenizer)
         drafter_config(drafter, plan.layout, owner.name)  # A layout that cannot hold it should not wait for training.
         header, sizes = Header.of(target, owner.name, owner.fingerprint, ()), plan.sizes(target)
+        devices.check_divisible(mesh, tokens=sizes.tokens, anchors=sizes.anchors)
         if stored:
             _check_captures(str(captures), stored.header, header, drafter)
         has_final_state = not (stored and stored.header.layers) or target.layer_count - 1 in stored.header.layers
         objective = plan.objective(drafter, has_final_state=has_final_state)
 
         with _answering_engine(owner, sizes.tokens) as engine:
-            answerer = Answerer(engine, plan, raw, template_options or {})
+            answerer = Answerer(engine, plan, raw, template_options or {}, team)
             ids, eval_ids = answerer.encode(asked), answerer.encode(evaluated)
             questions = data.Questions.plan(answerer, None if stored else ids, eval_ids, sizes)
             of_data: dict[str, Any] = {"model": owner.fingerprint, "captures": bool(stored), "raw": raw}
@@ -130,7 +138,8 @@ def train(
             if folder.finished:
                 return Report(**read_json(folder.path / REPORT))
             layers = len(stored.header.layers) if stored else 0
-            programs = Programs(target, drafter, plan, objective, layers, fine_tuning=bool(old))
+            target, drafter = devices.replicate((target, drafter), mesh) if mesh else (target, drafter)
+            programs = Programs(target, drafter, plan, objective, layers, team, fine_tuning=bool(old))
             records: Sequence[Record] = []
             if not folder.has_data:
                 limit = math.inf if plan.answers else (plan.seconds or math.inf) * _ANSWERING_SHARE
@@ -144,21 +153,30 @@ def train(
         texts, held_out = data.split(records, data.stored_answers(folder.path / data.HELD_OUT), sizes)
         folder.fix_data(stored.shards if stored else map(Shard, shard_paths(folder.path / data.ANSWERS)))
 
-        drafter, position = Loop(programs, plan, texts, held_out).run(drafter, folder.path, started, progress)
-        closing, tau = time.monotonic(), programs.tau(drafter, held_out)
-        for name in FILES:  # Of this run, if it was stopped while writing them.
-            (folder.path / name).unlink(missing_ok=True)
-        save_drafter(drafter, folder.path, layout=plan.layout, target_name=owner.name)
+        programs.wait()
+        with held_interrupt() as interrupted:  # Else one process could leave the others waiting in a collective.
+            loop = Loop(programs, plan, texts, held_out, interrupted)
+            drafter, position = loop.run(drafter, folder.path, started, progress)
+            closing, tau = time.monotonic(), programs.tau(drafter, held_out)
+        if team.leads:
+            for name in FILES:  # Of this run, if it was stopped while writing them.
+                (folder.path / name).unlink(missing_ok=True)
+            save_drafter(devices.own_copy(drafter), folder.path, layout=plan.layout, target_name=owner.name)
         counts = len(texts), len(held_out), position.read / len(texts), position.step
-        seconds = position.seconds_before + position.seconds + time.monotonic() - closing
+        seconds = position.seconds_before + position.seconds + team.leaders(time.monotonic() - closing)
         report = Report(tau, position.old_tau, *counts, position.seconds, seconds)
-        files.write_json(folder.path / REPORT, dataclasses.asdict(report))
+        if team.leads:
+            files.write_json(folder.path / REPORT, dataclasses.asdict(report))
         return report
 
 
 def _trainable(engine: Engine) -> Llama:
     if not isinstance(target := engine.target, Llama):
         raise ValueError(f"train needs a Llama, Qwen2 or Qwen3 target, not {type(target).__name__}")
+    if engine.mesh is not None:
+        raise ValueError(
+            "train needs a whole target, not a tensor-parallel one; give the mesh to train, not the engine"
+        )
     if not isinstance(target.head, jax.Array):
         raise ValueError("train needs a target that is neither quantized nor packed")
     return target

@@ -1,5 +1,6 @@
 """The state of a drafter in training, and one step of its optimiser."""
 
+import functools
 from typing import Any, Literal, Self
 
 import jax
@@ -13,8 +14,10 @@ from dflash_jax.drafters import DFlash
 from dflash_jax.drafters.dflash import context_projection
 from dflash_jax.models import Llama
 from dflash_jax.models.decoder import Projection
+from dflash_jax.sharding import across
+from dflash_jax.training.devices import gathered, summed
 from dflash_jax.training.lessons import Lesson
-from dflash_jax.training.losses import Objective, loss
+from dflash_jax.training.losses import Objective, own_loss
 
 _PARTS = "fc", "context_gain", "transitions", "confidence"
 _MOST_GRADIENT_NORM = 1.0
@@ -34,24 +37,34 @@ class TrainState(struct.PyTreeNode):
     weight_decay: float = struct.field(pytree_node=False)
     dtype: Any = struct.field(pytree_node=False)
 
-    @classmethod
+    @staticmethod
+    @jax.jit(static_argnames=("fine_tuning", "optimizer", "weight_decay"))
     def create(
-        cls,
         drafter: DFlash,
         lesson: Lesson,
         *,
         fine_tuning: bool,
         optimizer: Literal["muon", "adamw"] = "muon",
         weight_decay: float = 0.1,
-    ) -> Self:
-        """`lesson` shows the sizes of the target's channels. A drafter that is `fine_tuning` stays as it is."""
+    ) -> "TrainState":
+        """`lesson` shows the sizes of the target's channels. A drafter that is `fine_tuning` stays as it is.
+
+        Each device of the lesson's mesh gets the whole state.
+        """
+        options: dict[str, Any] = {"fine_tuning": fine_tuning, "optimizer": optimizer, "weight_decay": weight_decay}
+        each = functools.partial(TrainState._create, **options)
+        return across(lesson.batch.mesh, each, (None, 0), None)(drafter, lesson)
+
+    @classmethod
+    def _create(cls, drafter: DFlash, part: Lesson, *, fine_tuning: bool, optimizer: Any, weight_decay: float) -> Self:
         layers = jax.tree.map(lambda *each: jnp.stack(each), *drafter.decoder.layers)
         weights = {"layers": layers, "final_gain": drafter.decoder.final_gain}
         weights |= {name: getattr(drafter, name) for name in _PARTS}
         weights = jax.tree.map(lambda each: jnp.array(each, jnp.float32), weights)
 
         # At the anchors, because the first token of a text is larger again.
-        scales = _rms(lesson.taps[lesson.batch.anchors], axis=0)
+        taps, anchors = gathered((part.taps, part.batch.anchors), part.batch.mesh)
+        scales = _rms(taps[anchors], axis=0)
         scales = jnp.maximum(scales, jnp.median(scales) / 16)
         if fine_tuning:
             scales *= _FC_RMS / _rms(weights["fc"].weight * scales)
@@ -73,12 +86,21 @@ class TrainState(struct.PyTreeNode):
 def train_step(
     state: TrainState, target: Llama, lesson: Lesson, learning_rate: ArrayLike, objective: Objective
 ) -> tuple[TrainState, Float32[Array, " 2"]]:
-    """The next state, with the loss and the gradient's norm before it was clipped."""
+    """The next state, with the loss and the gradient's norm before it was clipped.
 
+    On the lesson's mesh, each device differentiates its part, and all take the same step.
+    """
+    each = functools.partial(_step, objective=objective)
+    return across(lesson.batch.mesh, each, (None, None, 0, None), None)(state, target, lesson, learning_rate)
+
+
+def _step(
+    state: TrainState, target: Llama, part: Lesson, learning_rate: ArrayLike, objective: Objective
+) -> tuple[TrainState, Array]:
     def loss_of(weights: Any) -> Array:
-        return loss(_assemble(state, weights), target, lesson, objective)
+        return own_loss(_assemble(state, weights), target, part, objective)
 
-    value, gradients = jax.value_and_grad(loss_of)(_rounded(state))
+    value, gradients = summed(jax.value_and_grad(loss_of)(_rounded(state)), part.batch.mesh)
     norm = jnp.sqrt(sum(jnp.square(each.astype(jnp.float32)).sum() for each in jax.tree.leaves(gradients)))
     shrink = _MOST_GRADIENT_NORM / jnp.maximum(norm, _MOST_GRADIENT_NORM)
     # Muon's products take the gradient's dtype, and bfloat16 is exact enough for them.
