@@ -19,6 +19,7 @@ from tests import tiny
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes millions of objects that last, and little garbage.
 gc.set_threshold(100_000)
+gc.freeze()
 
 # The programs are tiny, so optimising them costs far more than it saves. These flags would change a GPU's code too, and
 # XLA reads them before JAX can say which device it has.
@@ -58,6 +59,15 @@ def compilation_cache(tmp_path_factory):
     # Where Python may not write bytecode beside its source, each subprocess would compile all that it imports.
     if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
         os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_programs():
+    """Each kernel of a CPU's program takes memory mappings, of which Linux allows a process 65,530."""
+    yield
+    if CPU_ONLY:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["xla", "triton"])

@@ -1,7 +1,6 @@
 """DeepSeek-V4 in the round and the engine."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,8 @@ from tests.tiny_v4 import TOKENS
 # They end just short of the first two ratio-128 boundaries, at each offset in a ratio-4 chunk.
 PROMPTS = [TOKENS[start : start + length].tolist() for start, length in enumerate([121, 3, 250, 108, 126])]
 PARAMS = [greedy(40)] * 3 + [dj.SamplingParams(max_new_tokens=40, temperature=0.8, seed=seed) for seed in (1, 2)]
-SIZES = {"max_batch": 4, "max_context": 384, "prefill_chunk": 50}
+# The pool is a page short of what four of the longer texts need.
+SIZES = {"max_batch": 4, "max_context": 384, "prefill_chunk": 50, "kv_tokens": 7 * 128}
 
 
 class Rigged(dj.Drafter):
@@ -40,7 +40,10 @@ class Rigged(dj.Drafter):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny_v4.write(tmp_path_factory.mktemp("v4"))
+    """One layer of each kind."""
+    config = {name: tiny_v4.CONFIG[name][:3] for name in ("layer_types", "mlp_layer_types")} | {"num_hidden_layers": 3}
+    tensors = {name: tensor for name, tensor in tiny_v4.weights().items() if ".layers.3." not in name}
+    return tiny_v4.write(tmp_path_factory.mktemp("v4"), tiny_v4.CONFIG | config, tensors)
 
 
 @pytest.fixture(scope="module")
@@ -49,50 +52,64 @@ def target(folder):
 
 
 @pytest.fixture(scope="module")
-def plain(target):
+def prefilled(target):
     """Each prompt alone and in one chunk."""
-    engine = dj.Engine(target, max_batch=1, max_context=384, prefill_chunk=384)
-    return [out.token_ids for out in engine.generate(PROMPTS, PARAMS)]
+    options = {"max_context": 384, "caches": decoding.Caches.empty(target, dj.Drafter(), 3)}
+    states = (
+        decoding.DecodeState.create(target, dj.Drafter(), [prompt], params, **options)
+        for prompt, params in zip(PROMPTS, PARAMS, strict=True)
+    )
+    return [jax.jit(decoding.prefill, static_argnums=3)(target, dj.Drafter(), state, 250)[0] for state in states]
 
 
-def rigged(plain):
-    return Rigged(jnp.array([np.resize(prompt + out, 384) for prompt, out in zip(PROMPTS, plain, strict=True)]))
+@pytest.fixture(scope="module")
+def plain(target, prefilled):
+    def finish(state):
+        for _ in range(39):
+            state, _ = jax.jit(decoding.step)(target, dj.Drafter(), state)
+        return state.outputs()[0]
+
+    return [finish(state) for state in prefilled]
 
 
-@pytest.mark.parametrize(
-    "name, tree", [(None, None), ("mtp", None), ("mtp", "auto"), ("ngram", None), ("rigged", None)]
-)
-def test_any_drafter_gives_the_same_tokens_in_a_batch_with_chunked_prefill(folder, plain, name, tree):
-    drafter = rigged(plain) if name == "rigged" else name
+@pytest.fixture(scope="module")
+def rigged(target, plain):
+    texts = np.array([np.resize(prompt + out, 384) for prompt, out in zip(PROMPTS, plain, strict=True)])
+    return dj.Engine(target, Rigged(jnp.array(texts)), tree=None, **SIZES)
+
+
+@pytest.mark.parametrize("drafter, tree", [(None, None), ("mtp", None), ("mtp", "auto"), ("ngram", None)])
+def test_any_drafter_gives_the_same_tokens_in_a_batch_with_chunked_prefill(folder, plain, drafter, tree):
     engine = dj.Engine.from_pretrained(folder, drafter=drafter, dtype="float32", tree=tree, **SIZES)
-    outs = engine.generate(PROMPTS, PARAMS)
+    assert [out.token_ids for out in engine.generate(PROMPTS, PARAMS)] == plain
+
+
+def test_every_count_of_accepted_drafts_gives_the_same_tokens(rigged, plain):
+    outs = rigged.generate(PROMPTS, PARAMS)
     assert [out.token_ids for out in outs] == plain
-    if name == "rigged":
-        assert {length for out in outs for length in out.accept_lengths} == set(range(1, 9))
+    assert {length for out in outs for length in out.accept_lengths} == set(range(1, 9))
 
 
-def test_preempted_and_guided_requests_keep_their_own_slots(target, plain):
-    engine = dj.Engine(target, rigged(plain), tree=None, **SIZES | {"max_batch": 2, "kv_tokens": 384})
+def test_preempted_and_guided_requests_keep_their_own_slots(rigged, plain):
+    order, before = [0, 4, 0, 4, 1], rigged.stats().preemptions
+    outs = rigged.generate([PROMPTS[i] for i in order], [PARAMS[i] for i in order])
+    assert [out.token_ids for out in outs] == [plain[i] for i in order] and rigged.stats().preemptions > before
     # A prompt that is its own negative is guided nowhere.
-    params = [*PARAMS[:3], dataclasses.replace(PARAMS[3], guidance_scale=2), PARAMS[4]]
-    order = [0, 4, 1]
-    outs = engine.generate([PROMPTS[i] for i in order], [params[i] for i in order])
-    assert [out.token_ids for out in outs] == [plain[i] for i in order] and engine.stats().preemptions
     guided = dataclasses.replace(PARAMS[1], guidance_scale=2)
-    outs = engine.generate([PROMPTS[1]] * 3, guided, negative_prompts=[PROMPTS[1]] * 3)
+    outs = rigged.generate([PROMPTS[1]] * 3, guided, negative_prompts=[PROMPTS[1]] * 3)
     assert [out.token_ids for out in outs] == [plain[1]] * 3
-    assert engine.stats().free_pages == engine.stats().pages
+    assert rigged.stats().free_pages == rigged.stats().pages
 
 
-def test_pure_functions_take_one_branch_of_a_tree_and_fail_a_row_that_leaves_it(folder, target, plain):
+def test_pure_functions_take_one_branch_of_a_tree_and_fail_a_row_that_leaves_it(target, prefilled, plain):
     drafter = Babbler(6)
     state = decoding.DecodeState.create(target, drafter, PROMPTS[:2], PARAMS[:2])
     assert jax.jit(decoding.run)(target, drafter, state).outputs() == plain[:2]
 
-    state, _ = jax.jit(functools.partial(decoding.prefill, chunk=128))(target, drafter, state)
-    tokens = jnp.array([[out[0], out[1] + 1, out[1]] for out in plain[:2]])
-    _, verdict = jax.jit(decoding.verify)(target, drafter, state, dj.Tree(tokens, jnp.zeros((1, 3), int)))
-    assert verdict.status.tolist() == [Status.NOT_FINITE] * 2
+    for state, out in zip(prefilled, plain, strict=True):
+        tree = dj.Tree(jnp.array([[out[0], out[1] + 1, out[1]]]), jnp.zeros((1, 3), int))
+        _, verdict = jax.jit(decoding.verify)(target, drafter, state, tree)
+        assert verdict.status.tolist() == [Status.NOT_FINITE]
     with pytest.raises(ValueError, match="2 sequences need as many slots"):
         caches = decoding.Caches.empty(target, drafter, 8)
         decoding.DecodeState.create(target, drafter, PROMPTS[:2], PARAMS[:2], caches=caches)
