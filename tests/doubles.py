@@ -6,6 +6,7 @@ import numpy as np
 from flax import struct
 
 import dflash_jax as dj
+from dflash_jax import decoding
 from dflash_jax.attention import KVCache, PageTable
 from dflash_jax.models import Pending
 
@@ -49,6 +50,9 @@ class Table(struct.PyTreeNode):
         return cache.write(table, rows[None, ..., None, None], rows[None, ..., None, None], counts)
 
 
+COUNTER = Table.following([*range(1, 50), 0])
+
+
 class Follower(dj.Drafter):
     """Follows a `Table`'s most likely tokens."""
 
@@ -88,3 +92,24 @@ class Babbler(dj.Drafter):
         key = jax.random.key(history.table.lengths.sum())
         tokens, parents = jax.random.randint(key, (2, len(history.tokens), self.nodes), -5, len(target.embedding) + 5)
         return dj.Tree(tokens, parents // 4)
+
+
+class Listener(dj.Drafter):
+    """Its cache is what it last observed."""
+
+    taps: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def observe(self, cache, committed):
+        return committed
+
+
+def prefilled(target, drafter, prompt, chunk, chunks=1):
+    """The state after that many chunks. The drafter observes them apart, so all drafters share the target's program."""
+    listener, pages, page_size = Listener(drafter.taps), 16, 4
+    caches, cache = decoding.Caches.empty(target, listener, pages, page_size), drafter.empty_cache(pages, page_size)
+    state = decoding.DecodeState.create(target, listener, [prompt], greedy(40), max_context=64, caches=caches)
+    for _ in range(chunks):
+        state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, listener, state, chunk)
+        cache = jax.jit(type(drafter).observe)(drafter, cache, state.caches.drafter)
+        state = state.replace(caches=state.caches.replace(drafter=None))
+    return state.replace(caches=state.caches.replace(drafter=cache))

@@ -30,9 +30,9 @@ def script(outputs):
 
 def shortfalls(target, outputs):
     """How far each output token's score is below the best, in one pass over the finished text with no cache."""
-    noise = Noise.at(*np.uint32(divmod(SEED, 2**32)), jnp.arange(1, 65)).gumbels(48)
+    noise = np.asarray(jax.jit(lambda: Noise.at(*np.uint32(divmod(SEED, 2**32)), jnp.arange(1, 65)).gumbels(48))())
     temperatures = np.array([each.temperature for each in PARAMS])[:, None, None]
-    scores = np.asarray(one_pass_logits(target, script(outputs)) + temperatures * noise)
+    scores = np.asarray(one_pass_logits(target, script(outputs))) + temperatures * noise
     rows = [row[len(prompt) - 1 :][:33] for row, prompt in zip(scores, PROMPTS, strict=True)]
     return np.array([row.max(axis=1) - row[range(33), output] for row, output in zip(rows, outputs, strict=True)])
 
@@ -57,9 +57,9 @@ def test_right_and_wrong_drafters(target, plain, drafts):
 @pytest.mark.parametrize("name", ["qwen3", "qwen2-sliding"])
 def test_a_branching_tree(tmp_path, name, implementation):
     target = load_target(tiny.write(tmp_path, tiny.TARGETS[name]), dtype="float32", implementation=implementation)
-    plain = texts_of(dj.Engine(target, prefill_chunk=64))
-    engine = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), tree=None, page_size=4, prefill_chunk=64)
-    outs = engine.generate(PROMPTS, PARAMS)
+    sizes = {"page_size": 4, "prefill_chunk": 128}
+    plain = texts_of(dj.Engine(target, **sizes))
+    outs = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), tree=None, **sizes).generate(PROMPTS, PARAMS)
     assert [out.token_ids for out in outs] == plain
     assert [out.accept_lengths for out in outs] == [[4] * 8] * 4
 
@@ -73,9 +73,9 @@ def test_other_drafters(target, plain, drafter):
     "options",
     [
         {},
-        *({"tree": nodes} for nodes in (None, 1, 2, 3, 16, 37, 64, 256)),
+        *({"tree": nodes} for nodes in (None, 1, 2, 3, 16, 64, 256)),
         {"tree": 8, "max_batch": 1, "prefill_chunk": 8},
-        {"tree": 32, "max_batch": 3, "page_size": 4},
+        {"tree": 37, "max_batch": 3, "page_size": 4},
     ],
     ids=str,
 )
@@ -104,24 +104,23 @@ def test_rounds_leave_the_caches_as_a_prefill_would(target, dflash, plain):
 
     state, oracle = start(PROMPTS[:1], 33), Scripted(script(plain)[:1], PARENTS, SHIFTS)
     for _ in range(2):
-        state, _ = jax.jit(decoding.verify)(target, dflash, state, decoding.propose(target, oracle, state))
+        state, _ = jax.jit(decoding.verify)(target, dflash, state, jax.jit(decoding.propose)(target, oracle, state))
     whole = start([PROMPTS[0] + plain[0][:8]], 1)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), state.caches, whole.caches)
 
 
 def test_plain_rounds_keep_the_drafters_cache_whole(target, dflash):
     """The drafter observes them together, and one row finishes before the other."""
+    state = decoding.DecodeState.create(target, dflash, PROMPTS[:2], [greedy(3, seed=0), greedy(9, seed=0)])
+    state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, dflash, state, 16)
 
-    def after(advance):
-        state = decoding.DecodeState.create(target, dflash, PROMPTS[:2], [greedy(3, seed=0), greedy(9, seed=0)])
-        return jax.jit(lambda state: advance(decoding.prefill(target, dflash, state, 16)[0]))(state)
-
-    def one_by_one(state):
+    @jax.jit
+    def one_by_one(target, dflash, state):
         return jax.lax.scan(lambda state, _: decoding.step(target, dflash, state, 1), state, length=5)
 
-    together = after(lambda state: decoding.steps(target, dflash, state, 5, 1))
+    together = jax.jit(decoding.steps, static_argnums=(3, 4))(target, dflash, state, 5, 1)
     assert together[1].counts.sum(axis=0).tolist() == [2, 5]
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), together, after(one_by_one))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), together, one_by_one(target, dflash, state))
 
 
 def test_a_draft_that_overhangs_the_context(target, dflash):
@@ -133,5 +132,5 @@ def test_a_draft_that_overhangs_the_context(target, dflash):
 
 def test_a_drafter_with_a_shorter_context_still_serves(tmp_path, plain):
     model = tiny.write(tmp_path / "model", tiny.QWEN3)
-    drafter = tiny.write(tmp_path / "drafter", tiny.DRAFTER | {"max_position_embeddings": 16})
+    drafter = tiny.write(tmp_path / "drafter", tiny.DRAFTERS["sliding"] | {"max_position_embeddings": 16})
     assert texts_of(dj.Engine.from_pretrained(model, drafter=drafter, tree=None, dtype="float32")) == plain

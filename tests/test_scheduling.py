@@ -15,9 +15,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.engine import costs, scheduler
 from dflash_jax.engine.pages import Lease, Pages
-from tests.doubles import Follower, Table, greedy, one_pass_logits
-
-COUNTER = Table.following([*range(1, 50), 0])
+from tests.doubles import COUNTER, Follower, greedy, one_pass_logits
 
 
 @pytest.fixture(params=[False, True], ids=["round by round", "bursts dispatched ahead"])
@@ -345,17 +343,18 @@ def test_the_progress_bar_counts_prompts(capsys):
     assert "3/3" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("length", [31, 32, 33, 77])
-def test_offload_gives_the_resident_tokens_and_rounds(target, dflash, length):
+def test_offload_gives_the_resident_tokens_and_rounds(target, dflash):
     """The prompt ends anywhere in a block. The shortest starts on the device, and moves when it outgrows the pool."""
-    prompt, params = np.arange(length) * 7 % 48, dj.SamplingParams(seed=1, max_new_tokens=30)
-    options = {"tree": 6, "page_size": 4, "prefill_chunk": 16}
-    [resident] = dj.Engine(target, dflash, **options).generate([prompt], params)
-    engine = dj.Engine(target, dflash, kv_tokens=48 if length == 31 else 16, offload=True, offload_block=16, **options)
-    [cold], [warm] = (engine.generate([prompt], params) for _ in range(2))
-    assert cold.token_ids == warm.token_ids == resident.token_ids
-    assert length == 31 or cold.accept_lengths == resident.accept_lengths
-    assert warm.cached_tokens > 0
+    params, options = dj.SamplingParams(seed=1, max_new_tokens=30), {"tree": 6, "page_size": 4, "prefill_chunk": 16}
+    roomy = dj.Engine(target, dflash, prefix_cache=False, **options)
+    engine = dj.Engine(target, dflash, kv_tokens=28, offload=True, offload_block=16, **options)
+    for length in (15, 31, 32, 33, 77):
+        prompt = np.arange(length) * 7 % 48
+        engine.clear_prefix_cache()
+        [resident], [cold], [warm] = (each.generate([prompt], params) for each in (roomy, engine, engine))
+        assert cold.token_ids == warm.token_ids == resident.token_ids, length
+        assert length == 15 or cold.accept_lengths == resident.accept_lengths, length
+        assert (cold.cached_tokens, warm.cached_tokens > 0) == (0, True), length
 
 
 def test_the_last_request_may_end_just_as_the_batch_shrinks(schedule, monkeypatch):
