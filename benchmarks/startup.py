@@ -3,9 +3,11 @@
 `python -m benchmarks.startup` times only the import, which needs no GPU.
 """
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
@@ -29,7 +31,10 @@ print(before, time.process_time() - before)
 
 
 def measure_import():
-    runs = [subprocess.check_output([sys.executable, "-c", IMPORTS]).split() for _ in range(7)]
+    """From bytecode, as an installed package is. The first run writes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        _, *runs = (subprocess.check_output([sys.executable, "-c", IMPORTS], env=env).split() for _ in range(8))
     dependencies, ours = (statistics.median(map(float, seconds)) for seconds in zip(*runs, strict=True))
     w.report("importing JAX, flax and jaxtyping (CPU s)", dependencies)
     w.report("importing dflash_jax after them (CPU s)", ours)
