@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -18,6 +19,7 @@ import dflash_jax as dj
 from dflash_jax import cli
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import Plan
+from pallas_kernels.sampling import draw
 from tests import tiny, tiny_v4
 
 ROOT = Path(__file__).parent.parent
@@ -26,7 +28,7 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The examples use SmolLM2's ids, so its stand-in has as many.
-SIZES = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 2048}
+SIZES = {"vocab_size": 49152, "hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 2048}
 SIZES |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
 
 
@@ -70,7 +72,8 @@ def hub(tmp_path_factory, chat_model):
     drafter = tiny.write(root / "drafter", tiny.DRAFTER | SIZES | taps)
     first_layer = {name: tiny_v4.CONFIG[name][:1] for name in ("layer_types", "mlp_layer_types")}
     tensors = {name: each for name, each in tiny_v4.weights().items() if not re.match(r"model\.layers\.[^0]", name)}
-    v4 = tiny_v4.write(root / "v4", tiny_v4.CONFIG | first_layer | {"num_hidden_layers": 1}, tensors)
+    sizes = {"num_hidden_layers": 1, "hc_sinkhorn_iters": 1}
+    v4 = tiny_v4.write(root / "v4", tiny_v4.CONFIG | first_layer | sizes, tensors)
     return {SMOLLM2: model, "Qwen/Qwen3-4B": model, "z-lab/Qwen3-4B-DFlash-b16": drafter, "path/to/a/small/v4": v4}
 
 
@@ -90,14 +93,18 @@ def reader(hub, tmp_path, monkeypatch):
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    """Compiling is nearly all of the cost, so engines get one node count and the same sizes, and share programs."""
+    """Compiling is nearly all of the cost, so engines get one node count and the same sizes, and share programs.
+
+    Filters keep every token, because the search for their cut, which test_draws.py checks, is a third of a program.
+    """
 
     def choose(*models, choose=Limits.choose, **sizes):
         pool = {} if sizes.get("offload") else {"kv_tokens": None}
         return choose(*models, **sizes | pool | {"max_batch": 1, "max_context": None})
 
     monkeypatch.setattr(Limits, "choose", choose)
-    monkeypatch.setattr(Plan, "_node_counts", lambda self, sequences, most: [min(most, 4)])
+    monkeypatch.setattr(Plan, "_node_counts", lambda self, sequences, most: [min(most, 2)])
+    monkeypatch.setattr(draw, "reference_cuts", lambda scores, filters: np.full(scores.shape[:-1], -np.inf, "float32"))
 
 
 @pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks(page, "python")])
