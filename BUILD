@@ -29,6 +29,7 @@ py_library(
         "@pypi//jaxtyping",
         "@pypi//jinja2",
         "@pypi//llguidance",
+        "@pypi//matplotlib",
         "@pypi//numpy",
         "@pypi//optax",
         "@pypi//orbax_checkpoint",
@@ -54,10 +55,14 @@ py_library(
         exclude = ["tests/test_*.py"],
     ),
     data = [
+        "README.md",
         "pyproject.toml",
         "tests/golden/deepseek_v4.npz",
         "tests/golden/outputs.npz",
-    ],
+    ] + glob([
+        "docs/*.md",
+        "notebooks/*.ipynb",
+    ]),
     deps = [
         ":library",
         "@pypi//ml_dtypes",
