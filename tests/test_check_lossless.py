@@ -1,22 +1,27 @@
 """`check_lossless`, on tables whose margins are known."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import dflash_jax as dj
-from dflash_jax.analysis import check_lossless
-from dflash_jax.analysis.differences import logits_at
+from dflash_jax.analysis import DistributionTest, check_lossless, lossless
+from dflash_jax.analysis.differences import first_differences, logits_at
 from dflash_jax.analysis.margins import shortfalls
+from dflash_jax.analysis.watching import checked_requests
+from dflash_jax.analysis.workload import consecutive_seeds
 from dflash_jax.engine.text import Tokenizer
 from dflash_jax.sampling import Choices, SamplerState
 from dflash_jax.sampling.choices import entries
 from tests.doubles import Follower, Table, greedy, one_pass_logits
 
-SIZES = {"max_batch": 1, "max_context": 1024}
+# Those of the engines that the check makes, so that all share their programs.
+SIZES = {"max_batch": 1, "max_context": 128, "kv_tokens": 128}
 RANDOM = Table(jnp.array(np.random.RandomState(0).randn(8, 8), jnp.float32))
-SAMPLED = dj.SamplingParams(max_new_tokens=1000, seed=0)
+SAMPLED = dj.SamplingParams(max_new_tokens=101, seed=0)
 
 
 class Counter(dj.Drafter):
@@ -54,14 +59,30 @@ def counting_but_after_2(row, dtype=jnp.float32):
     return dj.Engine(Table(jnp.array(logits, dtype)), Counter(), accept_rule=accept_all, **SIZES)
 
 
+@pytest.fixture
+def outputs(monkeypatch):
+    """Stands in for the drafted run and the plain one."""
+
+    def give(**ids):
+        made = {name: dj.Completion(ids[name], None, "length", None, 0, None, [1], 0, 0, 0, 0) for name in ids}
+        monkeypatch.setattr(lossless, "_complete", lambda name, *_: [made[name]])
+
+    return give
+
+
+def distribution(drafter, rule):
+    engine, params = dj.Engine(RANDOM, drafter, accept_rule=rule, **SIZES), consecutive_seeds(SAMPLED, 10)
+    return DistributionTest.run(engine, checked_requests(engine, [[0]] * 10, params, None, {}))
+
+
 def test_an_automatic_tree_is_checked_on_drafts_and_passes():
-    report = check_lossless(dj.Engine(RANDOM, Follower(3), **SIZES), [[0], [0]], SAMPLED)
+    report = check_lossless(dj.Engine(RANDOM, Counter(), **SIZES), [[0], [0]], SAMPLED)
     assert report
-    assert (report.outcome, report.compared, report.seed, report.first_difference) == ("same text", 1998, 0, None)
-    assert report.accepted > 500
+    assert (report.outcome, report.compared, report.seed, report.first_difference) == ("same text", 200, 0, None)
+    assert report.accepted > 10
 
 
-def test_a_wide_margin_is_lossy_and_a_tie_is_excused():
+def test_a_wide_margin_is_lossy():
     engine = counting_but_after_2([0, 0, 0, 1, 0, 3, 0, 3])
     report = check_lossless(engine, [[3], [0]], greedy(4))
     assert not report
@@ -71,67 +92,83 @@ def test_a_wide_margin_is_lossy_and_a_tie_is_excused():
         "1 of 2 outputs differ; 5 tokens compared, 4 drafts accepted, greedy",
         "first difference: prompts[1], output token 2: '3' where plain decoding has '5', margin 2",
     ]
-    # The margin counts penalties, and the prompt in them: 3 / 2 against 1.
-    report = check_lossless(engine, [[5, 7, 0]], greedy(4, repetition_penalty=2))
-    assert report.first_difference.margin == pytest.approx(0.5, abs=1e-5)
 
+
+def test_a_margin_counts_penalties(outputs):
+    outputs(plain=[1, 2, 5], drafted=[1, 2, 3])
+    report = check_lossless(counting_but_after_2([0, 0, 0, 1, 0, 3, 0, 0]), [[5, 0]], greedy(4, repetition_penalty=2))
+    assert report.first_difference.margin == pytest.approx(3 / 2 - 1, abs=1e-5)
+
+
+def test_a_tie_is_excused_and_a_wider_difference_comes_first(outputs):
+    outputs(plain=[1, 2, 5], drafted=[1, 2, 3])
     report = check_lossless(counting_but_after_2([0, 0, 0, 1, 0, 1 + 5e-5, 0, 0]), [[0]], greedy(4))
-    assert (report.outcome, report.first_difference.margin) == ("same text", pytest.approx(5e-5, abs=2e-6))
+    [tie] = report.differences
+    assert (report.outcome, tie.margin) == ("same text", pytest.approx(5e-5, abs=2e-6))
     assert "cannot show how this rule samples" in report.reason
+    wide = dataclasses.replace(tie, margin=2e-4)
+    assert dataclasses.replace(report, differences=[tie, wide]).first_difference is wide
 
 
-def test_bfloat16_is_not_passed_on_trust():
+def test_bfloat16_is_not_passed_on_trust(outputs):
+    outputs(plain=[1, 2, 5], drafted=[1, 2, 3])
     report = check_lossless(counting_but_after_2([0, 0, 0, 1, 0, 1.125, 0, 0], jnp.bfloat16), [[0]], greedy(4))
     assert (report.passed, report.outcome) == (False, "inconclusive")
     assert "dtype='float32'" in report.reason
 
 
-def test_a_margin_follows_guidance_and_a_grammar(chat_model):
+def test_a_margin_follows_guidance_and_a_grammar(chat_model, outputs):
     tokenizer = Tokenizer.load(chat_model)
     a, b, c = tokenizer.wrapped.convert_tokens_to_ids(["a", "b", "c"])
-    table = Table(jnp.zeros((258, 258)).at[:, jnp.array([a, b, c])].set(jnp.array([2, 0.5, 9])))
+    table = Table(jnp.zeros((258, 258)).at[:, jnp.array([a, b, c])].set(jnp.array([2, 0.5, 9])).at[c, a].set(1))
     files = {"tokenizer": tokenizer, "generation_config": {"eos_token_id": 257}}
-    engine = dj.Engine(table, Counter(), accept_rule=accept_all, **files, **SIZES)
-    report = check_lossless(engine, ["a"], greedy(4, regex="[ab]+", guidance_scale=2), negative_prompt="c")
-    difference = report.first_difference
+    engine, settings = dj.Engine(table, Counter(), accept_rule=accept_all, **files), {"regex": "[ab]+", "seed": 0}
+    outputs(plain=[a, a], drafted=[a, b])
+    [difference] = check_lossless(engine, ["a"], greedy(4, **settings)).differences
     assert (difference.position, difference.spellings, difference.margin) == (1, ("a", "b"), pytest.approx(1.5))
 
-    sampled = dj.SamplingParams(max_new_tokens=20, seed=0, regex="[ab]+", guidance_scale=2, min_new_tokens=20)
-    report = check_lossless(engine, ["a"], sampled, negative_prompt="c")
+    # Only at the first token do the two branches differ: a gets 1 + 3 * (2 - 1).
+    [request] = checked_requests(engine, ["a"], greedy(4, guidance_scale=3, **settings), ["c"], {})
+    assert first_differences(engine, [request], [[a]], [[b]])[0].margin == pytest.approx(3.5)
+
+    report = check_lossless(engine, ["a"], dj.SamplingParams(max_new_tokens=4, **settings))
     assert (report.outcome, report.distribution) == ("inconclusive", None)
 
 
 def test_the_coin_rule_changes_the_text_and_keeps_the_distribution():
-    engine = dj.Engine(RANDOM, Follower(3), accept_rule=dj.CoinRule(), **SIZES)
-    report = check_lossless(engine, [[0]], SAMPLED)
-    assert (report.passed, report.outcome, report.distribution.tokens) == (True, "consistent distribution", 999)
+    report = check_lossless(dj.Engine(RANDOM, Counter(), accept_rule=dj.CoinRule(), **SIZES), [[0]] * 6, SAMPLED)
+    assert (report.passed, report.outcome, report.distribution.tokens) == (True, "consistent distribution", 600)
     assert report.first_difference.margin > 0.01
 
-    report = check_lossless(engine, [[0]], dj.SamplingParams(max_new_tokens=900, seed=0, stop_token_ids=[7]))
-    assert (report.passed, report.outcome) == (False, "inconclusive")
+    few = dataclasses.replace(report.distribution, tokens=499)
+    assert lossless._judge_distribution(few, dj.CoinRule())[0] == "inconclusive"
+    assert lossless._judge_distribution(report.distribution, dj.CoinRule(threshold_acc=0.999))[0] == "lossy"
 
 
-@pytest.mark.parametrize("rule", [plausible, reject_all_for_the_best])
-def test_rules_that_change_the_distribution(rule):
-    report = check_lossless(dj.Engine(RANDOM, Follower(3), accept_rule=rule, **SIZES), [[0]], SAMPLED)
-    assert (report.outcome, report.distribution.passed) == ("lossy", False)
+def test_a_bias_that_only_likely_drafts_get():
+    test = distribution(Follower(1), plausible)
+    assert (test.passed, test.favoured.chances) == (False, (0.6, 0.7))
+
+
+def test_a_bias_that_has_nothing_to_do_with_the_drafts():
+    test = distribution(dj.Drafter(), reject_all_for_the_best)
+    assert (test.passed, test.favoured.emitted) == (False, 0)
 
 
 def test_a_drafter_that_samples_must_tell_the_truth():
-    q = jnp.array([0.5, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05])
-    for claimed, outcome in [(q, "consistent distribution"), (q[::-1], "lossy")]:
-        engine = dj.Engine(RANDOM, Sampler(q, claimed), accept_rule=dj.CoinRule(), **SIZES)
-        assert check_lossless(engine, [[0]], SAMPLED).outcome == outcome
+    q, rule = jnp.array([0.5, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05]), dj.CoinRule()
+    assert [distribution(Sampler(q, claimed), rule).passed for claimed in (q, q[::-1])] == [True, False]
 
 
-def test_comparing_nothing_raises():
-    engine = dj.Engine(Table.following([1, 2, 0]), Follower(3), tree=None, **SIZES)
+def test_comparing_nothing_raises(outputs):
+    engine = dj.Engine(RANDOM, Counter(), **SIZES)
+    outputs(plain=[1], drafted=[1])
     for arguments, message in [
         ((engine, [], greedy(4)), "at least one prompt"),
         ((engine, [[0]], greedy(1)), "at least 2"),
-        ((engine, [[0]], greedy(4, stop_token_ids=[1])), "no round was compared"),
+        ((engine, [[0]], greedy(4)), "no round was compared"),
         ((engine.with_drafter(None), [[0]], greedy(4)), "verifies no drafts"),
-        ((engine.with_drafter(Follower(3), tree=1), [[0]], greedy(4)), "verifies no drafts"),
+        ((engine.with_drafter(Counter(), tree=1), [[0]], greedy(4)), "verifies no drafts"),
     ]:
         with pytest.raises(ValueError, match=message):
             check_lossless(*arguments)

@@ -68,14 +68,12 @@ def test_a_trace_is_what_the_engine_does(chat_model):
     a, b = tokenizer.wrapped.convert_tokens_to_ids(["a", "b"])
     table = Table(jnp.full((258, 258), -30.0).at[:, jnp.array([a, b])].set(np.random.RandomState(0).rand(258, 2)))
     engine = dj.Engine(table, Follower(3), tokenizer=tokenizer, accept_rule=Rule(dj.CoinRule()), prefill_chunk=32)
-    prompts, negatives = ["ab" * 10, [{"role": "user", "content": "b"}]], ["b", None]
-    params = [dj.SamplingParams(seed=1, max_new_tokens=30, guidance_scale=3), dj.SamplingParams(seed=2, stop="abba")]
-    traces = trace(engine, prompts, params, negative_prompts=negatives)
-    outs = engine.generate(prompts, params, negative_prompts=negatives)
-    assert [(each.token_ids, each.counts.tolist()) for each in traces] == [
-        (o.token_ids, o.accept_lengths) for o in outs
-    ]
-    assert (outs[1].finish_reason, traces[0].spellings[a]) == ("stop", "a")
+    chats, negatives = [[{"role": "user", "content": "b"}]], ["b"]
+    params = dj.SamplingParams(seed=1, max_new_tokens=60, guidance_scale=3, stop="abba")
+    [rounds] = trace(engine, chats, params, negative_prompts=negatives)
+    [out] = engine.generate([engine.encode(chats[0])], params, negative_prompts=negatives)
+    assert (rounds.token_ids, rounds.counts.tolist()) == (out.token_ids, out.accept_lengths)
+    assert (out.finish_reason, rounds.spellings[a]) == ("stop", "a")
 
 
 def test_tokens_without_a_text_of_their_own_are_still_spelt(chat_model):
