@@ -7,4 +7,5 @@ from dflash_jax.sampling import CoinRule, SamplingParams
 from dflash_jax.training import train
 from dflash_jax.tree import Tree
 
+__version__ = "0.1.0"
 __all__ = ["Capture", "CoinRule", "Completion", "Drafter", "Engine", "SamplingParams", "Tree", "train"]

@@ -60,9 +60,9 @@ def across(mesh: Mesh | None, function: Callable[..., Any], in_axes: Any, out_ax
     return run
 
 
-def kept_whole(array: Array, mesh: Mesh | None) -> Array:
+def kept_whole[Tree](tree: Tree, mesh: Mesh | None) -> Tree:
     """Stops XLA from dividing the work that makes an array, just because its reader takes it in parts."""
-    return array if mesh is None else jax.lax.with_sharding_constraint(array, along(mesh, None))
+    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, along(mesh, None))
 
 
 def shardings_of(tree: Any, mesh: Mesh | None) -> Any:

@@ -16,6 +16,7 @@ from dflash_jax.engine.limits import Limits
 from dflash_jax.models import Target
 from dflash_jax.models.decoder import Attend, Decoder
 from dflash_jax.sampling import SamplingParams
+from dflash_jax.sharding import kept_whole
 
 
 class Chunk(NamedTuple):
@@ -41,7 +42,7 @@ class _Recorder(Decoder):
     def __call__(self, hidden: Array, positions: Array, attend: Attend) -> Any:
         def recorded(layer: int, *qkv: Array) -> Array:
             output = attend(layer, *qkv)
-            jax.debug.callback(functools.partial(self.keep, layer), *qkv, output)
+            jax.debug.callback(functools.partial(self.keep, layer), *kept_whole((*qkv, output), self.config.mesh))
             return output
 
         return super().__call__(hidden, positions, recorded)

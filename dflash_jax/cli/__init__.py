@@ -25,8 +25,10 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
 def enable_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has told JAX where to."""
     if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "dflash-jax"))
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash-jax"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        if not folder.exists() and sys.stderr.isatty():
+            print(f"The first run waits for the compiler. Later ones load its programs from {folder}.", file=sys.stderr)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -34,7 +36,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = tyro.extras.subcommand_cli_from_dict(
         _COMMANDS, prog="dflash-jax", args=arguments, config=(tyro.conf.FlagCreatePairsOff,)
     )
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
     try:
         if isinstance(command, Train):
             command.cluster.join()

@@ -42,7 +42,7 @@ class EngineFlags:
     page_size: int | None = None
     """Tokens in a page of that pool."""
     prefix_cache: bool = True
-    """Reuse the KV of an earlier prompt that starts alike. DeepSeek-V4 never does."""
+    """Turns off the reuse of KV from an earlier prompt that starts alike. DeepSeek-V4 has none."""
     offload: bool = False
     """Move a request that outgrows the device's pool to one in host memory."""
     host_tokens: int | None = None

@@ -96,6 +96,8 @@ class Engine:
         host_tokens: int | None = None,
         offload_block: int | None = None,
     ) -> None:
+        if not hasattr(target, "embedding"):
+            raise ValueError(f"Engine takes a loaded target, not {target!r}; Engine.from_pretrained loads one")
         drafter = Drafter() if drafter is None else drafter
         if not isinstance(drafter, Drafter):
             raise ValueError(f"a drafter object must subclass dflash_jax.Drafter, and {type(drafter)} does not")

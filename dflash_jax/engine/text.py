@@ -1,6 +1,7 @@
 """Between text and token ids."""
 
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -42,9 +43,11 @@ class Tokenizer:
         """None if the folder has no tokenizer.json."""
         if not (folder / "tokenizer.json").exists():
             return None
+        (log := logging.getLogger("transformers")).addFilter(_is_not_about_torch)
         # Imported late, and not through AutoTokenizer, which takes several seconds more where torch is installed.
         from transformers import PreTrainedTokenizerFast
 
+        log.removeFilter(_is_not_about_torch)
         try:
             return cls(PreTrainedTokenizerFast.from_pretrained(folder))
         except Exception as error:  # The tokenizers library raises nothing narrower.
@@ -140,3 +143,8 @@ def _check_options(template: str, options: Mapping[str, Any]) -> None:
         names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
         if unknown := wanted - names:
             raise ValueError(f"it has no option {min(unknown)!r}")
+
+
+def _is_not_about_torch(record: logging.LogRecord) -> bool:
+    """Without PyTorch, transformers says that models won't be available, which is untrue of ours."""
+    return not record.getMessage().startswith("PyTorch was not found")
