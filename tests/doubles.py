@@ -97,7 +97,11 @@ class Babbler(dj.Drafter):
 class Listener(dj.Drafter):
     """Its cache is what it last observed."""
 
-    taps: tuple[int, ...] = struct.field(pytree_node=False)
+    layers: tuple[int, ...] = struct.field(pytree_node=False)
+
+    @property
+    def taps(self):
+        return self.layers
 
     def observe(self, cache, committed):
         return committed

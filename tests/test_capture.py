@@ -61,16 +61,14 @@ def test_rows_of_any_size_round_trip_and_an_infinite_one_is_refused():
 
 def test_two_calls_match_a_teacher_forced_pass_and_leave_the_text_alone(engine, target, tmp_path):
     params = dj.SamplingParams(seed=0, max_new_tokens=30, stop_token_ids=[7])
-    plain = engine.generate(PROMPTS, params)
-    outs = [
-        *engine.generate(PROMPTS[:2], params, capture=tmp_path),
-        *engine.generate(PROMPTS[2:], params, capture=tmp_path),
-    ]
+    calls = [PROMPTS, [prompt[::-1] for prompt in PROMPTS]]
+    plain = [out for prompts in calls for out in engine.generate(prompts, params)]
+    outs = [out for prompts in calls for out in engine.generate(prompts, params, capture=tmp_path)]
     assert [out.token_ids for out in outs] == [out.token_ids for out in plain]
     assert max(length for out in outs for length in out.accept_lengths) > 1
-    assert [(out.cached_tokens, out.capture_error) for out in outs] == [(0, None)] * 3
-    assert engine.generate(PROMPTS[2:], params)[0].cached_tokens == 16
-    assert_captured(target, tmp_path, PROMPTS, outs)
+    assert [(out.cached_tokens, out.capture_error) for out in outs] == [(0, None)] * 6
+    assert engine.generate(PROMPTS, params)[2].cached_tokens == 16
+    assert_captured(target, tmp_path, calls[0] + calls[1], outs)
     header = Captures(tmp_path).header
     assert (header.target, header.fingerprint, header.layers) == ("tiny", fingerprint(target), (0, 1))
 
@@ -92,7 +90,7 @@ def test_records_stay_whole_through_bursts_preemption_and_guidance(
 
 
 def test_calls_with_other_taps_share_a_batch(engine, target, tmp_path):
-    inner, bystander = [], engine.submit(PROMPTS[2], greedy(40))
+    inner, bystanders = [], [engine.submit(prompt, greedy(40)) for prompt in PROMPTS[1:]]
 
     def once(index, token):
         if not inner:
@@ -101,7 +99,7 @@ def test_calls_with_other_taps_share_a_batch(engine, target, tmp_path):
     outer = engine.generate(PROMPTS[1:2], greedy(30), capture=tmp_path / "outer", on_token=once)
     while engine.busy:
         engine.step()
-    assert len(bystander.output) == 40
+    assert [len(bystander.output) for bystander in bystanders] == [40, 40]
     assert_captured(target, tmp_path / "inner", PROMPTS[:1], inner)
     assert_captured(target, tmp_path / "outer", PROMPTS[1:2], outer)
 
@@ -140,8 +138,8 @@ def test_a_full_disk_loses_no_completion_or_finished_shard(engine, target, tmp_p
 
 def test_a_fault_on_the_capture_thread_is_reported(engine, tmp_path, monkeypatch):
     monkeypatch.setattr(recorder._Buffer, "put", lambda *_: [][0])
-    [out] = engine.generate(PROMPTS[:1], greedy(9), capture=tmp_path)
-    assert (len(out.token_ids), "IndexError" in out.capture_error, list(tmp_path.iterdir())) == (9, True, [])
+    for out in engine.generate(PROMPTS, greedy(9), capture=tmp_path):
+        assert (len(out.token_ids), "IndexError" in out.capture_error, list(tmp_path.iterdir())) == (9, True, [])
 
 
 def test_the_budget_counts_what_the_folder_holds(engine, tmp_path):
@@ -224,6 +222,7 @@ def test_reading_ten_times_the_captures_takes_no_more_memory(tmp_path, monkeypat
 def test_the_commands_capture_summarise_and_name_a_damaged_shard(chat_model, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(cli, "enable_compilation_cache", lambda: None)
     generate = ["generate", "hi", "--model", str(chat_model), "--max-new-tokens", "9", "--capture-final-state"]
+    generate += ["--tree", "none"]
     assert cli.main(generate) == 1
     assert "no effect without --capture" in capsys.readouterr().err
     assert cli.main([*generate, "--capture", str(tmp_path), "--capture-max-gib", "0"]) == 1

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import log_expit, log_softmax
 
 import dflash_jax as dj
 from dflash_jax import decoding
@@ -14,7 +15,7 @@ from dflash_jax.drafters import load_drafter, save_drafter, trees
 from dflash_jax.drafters.transitions import top_columns
 from pallas_kernels.best_first import Weights
 from tests import tiny
-from tests.doubles import greedy
+from tests.doubles import greedy, prefilled
 
 IDS = np.arange(1, 48, 3)
 DSPARK = tiny.weights(tiny.DSPARK)
@@ -27,11 +28,6 @@ CASES = {name: (config, None) for name, config in tiny.DRAFTERS.items()} | {
     "small head": (tiny.DSPARK | {"draft_vocab_size": 16}, SMALL_DSPARK),
     "yarn": (tiny.DRAFTER | YARN, None),
 }
-
-
-def prefilled(target, drafter):
-    state = decoding.DecodeState.create(target, drafter, [tiny.TOKENS[:20]], greedy(40))
-    return jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, 32)[0]
 
 
 def block_of(target, drafter, state):
@@ -47,7 +43,7 @@ def assert_same(one, other):
 @pytest.mark.parametrize("case", ["dspark", "small head"])
 def test_the_markov_head_follows_its_own_drafts(tmp_path, target, case):
     drafter = load_drafter(tiny.write(tmp_path, *CASES[case]), target)
-    state, ids = prefilled(target, drafter), IDS if case == "small head" else np.arange(48)
+    state, ids = prefilled(target, drafter, tiny.TOKENS[:20], 32), IDS if case == "small head" else np.arange(48)
     _, logits = block_of(target, drafter, state)
     expected = state.history().anchor.tolist()
     for row in logits:
@@ -64,19 +60,18 @@ def test_a_tree_holds_the_likeliest_paths_given_each_parent(tmp_path, family, im
     target = dj.Engine.from_pretrained(tiny.write(tmp_path / "model", tiny.QWEN3 | few), dtype="float32").target
     weights = tiny.weights(config := tiny.FAMILIES[family] | few)
     drafter = load_drafter(tiny.write(tmp_path, config), target, implementation=implementation)
-    state = decoding.DecodeState.create(target, drafter, [tiny.TOKENS[:20] % 12], greedy(40))
-    state = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, 32)[0]
+    state = prefilled(target, drafter, tiny.TOKENS[:20] % 12, 32)
     states, logits = (each[family == "dflash2" :] for each in block_of(target, drafter, state))
 
     def log_probs(slot, previous):
         if family == "dflash2":
             parts = "predecessor_codebook", "successor_codebook", "hidden_projection.weight"
             before, after, gate = (weights[f"candidate_selector.{part}"] for part in parts)
-            return jax.nn.log_softmax(logits[slot] + after @ (before[previous] * (gate @ states[slot])))
+            return log_softmax(logits[slot] + after @ (before[previous] * (gate @ states[slot])))
         before, after = (weights[f"markov_head.markov_w{side}.weight"] for side in (1, 2))
         odds = weights["confidence_head.proj.weight"] @ np.r_[states[slot], before[previous]]
-        confidence = jax.nn.log_sigmoid(odds + weights["confidence_head.proj.bias"])
-        return jax.nn.log_softmax(logits[slot] + after @ before[previous]) + confidence
+        confidence = log_expit(odds + weights["confidence_head.proj.bias"])
+        return log_softmax(logits[slot] + after @ before[previous]) + confidence
 
     frontier, expected = {tuple(state.history().anchor.tolist()): 0.0}, []
     while len(expected) < 32:
@@ -84,24 +79,30 @@ def test_a_tree_holds_the_likeliest_paths_given_each_parent(tmp_path, family, im
         scores = frontier.pop(path) + log_probs(len(path) - 1, path[-1])
         frontier |= {(*path, token): float(score) for token, score in enumerate(scores)}
     tree = jax.jit(lambda *inputs: decoding.propose(*inputs, 32))(target, drafter, state)
-    assert {tuple(tree.tokens[0][row].tolist()) for row in tree.ancestors()[0]} == set(expected)
+    tokens, ancestors = jax.device_get((tree.tokens, jax.jit(dj.Tree.ancestors)(tree)))
+    assert {tuple(tokens[0, row].tolist()) for row in ancestors[0]} == set(expected)
     assert max(map(len, expected)) > 2
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    return dj.Engine(target, tree=1)
 
 
 @pytest.mark.parametrize("tree", [None, 2, 16])
 @pytest.mark.parametrize("family", ["dflash2", "dspark"])
-def test_the_text_is_the_targets(tmp_path, target, family, tree):
+def test_the_text_is_the_targets(tmp_path, target, plain, family, tree):
     drafter = load_drafter(tiny.write(tmp_path, tiny.FAMILIES[family]), target)
     prompts, params = [tiny.TOKENS[:9], tiny.TOKENS[20:23]], dj.SamplingParams(seed=1, max_new_tokens=30)
-    drafted, plain = (
-        dj.Engine(target, *each, tree=n).generate(prompts, params) for each, n in [([drafter], tree), ([], 1)]
-    )
-    assert [out.token_ids for out in drafted] == [out.token_ids for out in plain]
+    drafted, expected = (each.generate(prompts, params) for each in (dj.Engine(target, drafter, tree=tree), plain))
+    assert [out.token_ids for out in drafted] == [out.token_ids for out in expected]
 
 
 def test_top_columns_are_exact():
-    logits = jax.random.normal(jax.random.key(0), (2, 3, 5000)).at[0, 0, 4990:].add(9)
-    jax.tree.map(np.testing.assert_array_equal, [*top_columns(logits, 16)], [*jax.lax.top_k(logits, 16)])
+    logits = np.random.default_rng(0).standard_normal((2, 3, 5000), np.float32)
+    logits[0, 0, 4990:] += 9
+    found = jax.jit(top_columns, static_argnums=1)(logits, 16)
+    jax.tree.map(np.testing.assert_array_equal, [*found], [*jax.lax.top_k(logits, 16)])
 
 
 @pytest.mark.parametrize("layout", ["z-lab", "speculators"])
@@ -149,5 +150,6 @@ def test_three_dialects_of_dspark_load_alike(tmp_path, target):
 
 def test_tap_minus_one_is_the_embedding(target):
     state = decoding.DecodeState.create(target, dj.Drafter(), [[5, 6]], greedy(1))
-    pending = target.forward(state.caches.target, state.table, jnp.array([[5, 6]]), jnp.array([2]), taps=(-1, 2))
+    forward = jax.jit(type(target).forward, static_argnames="taps")
+    pending = forward(target, state.caches.target, state.table, jnp.array([[5, 6]]), jnp.array([2]), taps=(-1, 2))
     np.testing.assert_array_equal(pending.taps[0], np.hstack([target.embedding[5:7], pending.hidden[0]]))

@@ -6,22 +6,17 @@ import numpy as np
 import pytest
 
 import dflash_jax as dj
-from dflash_jax import decoding
 from dflash_jax.attention import PageTable
 from dflash_jax.drafters import History, NGram, bundled, load_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.models import load_target
 from tests import tiny
-from tests.doubles import greedy
+from tests.doubles import greedy, prefilled
 
 
 def draft(target, drafter):
     """The drafter's logits and tree at the golden anchor, after a prefill in three chunks."""
-    prompt = tiny.TOKENS[: tiny.ANCHOR_AT + 1]
-    caches = decoding.Caches.empty(target, drafter, 11, 4)
-    state = decoding.DecodeState.create(target, drafter, [prompt], greedy(20), caches=caches)
-    for _ in range(3):
-        state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, tiny.ANCHOR_AT // 3)
+    state = prefilled(target, drafter, tiny.TOKENS[: tiny.ANCHOR_AT + 1], tiny.ANCHOR_AT // 3, chunks=3)
     inputs = drafter, state.caches.drafter, target, History(state.sampler.tokens, state.table, jnp.array([20]))
     first = int(not drafter.config.shifted)
     return jax.jit(lambda drafter, *rest: (drafter.next_block(*rest)[1][0, first:], drafter.propose(*rest)))(*inputs)
@@ -148,16 +143,15 @@ def test_the_engine_checks_a_drafter_object(tmp_path, dflash):
 def test_ngram(text, drafts):
     tokens = jnp.array([text + [text[-1]] * (12 - len(text))])  # What lies past the anchor must not match.
     table = PageTable(jnp.zeros((1, 1), int), jnp.array([len(text) - 1]))
-    assert NGram(nodes=4).propose(None, None, History(tokens, table, jnp.array([9]))).tokens.tolist() == [
-        [text[-1], *drafts]
-    ]
+    tree = jax.jit(NGram.propose)(NGram(nodes=4), None, None, History(tokens, table, jnp.array([9])))
+    assert tree.tokens.tolist() == [[text[-1], *drafts]]
 
 
 def test_auto_takes_the_bundled_drafter_only_for_its_own_model(tmp_path, monkeypatch):
     folder = tiny.write(tmp_path, tiny.LLAMA | {"vocab_size": 49152, "hidden_size": 576, "num_hidden_layers": 30})
     lookalike = dj.Engine.from_pretrained(folder)
     assert isinstance(lookalike.drafter, NGram)
-    monkeypatch.setattr(bundled, "_FINGERPRINT", lookalike.fingerprint)
+    monkeypatch.setattr(bundled, "FINGERPRINT", lookalike.fingerprint)
     drafter = dj.Engine.from_pretrained(folder).drafter
     assert (drafter.config.family, len(drafter.decoder.layers)) == ("dflash2", 3)
     assert all(np.isfinite(each).all() for each in jax.tree.leaves(drafter))
