@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import jax
 from jax._src.distributed import global_state  # Orbax uses it too. JAX has no public name for its key-value store.
 from jax.sharding import Mesh
 
-_PATIENCE_MS = 500  # Python handles no signal while it waits.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.05
 
 
 class Team:
@@ -71,17 +72,21 @@ class Team:
         self._store.key_value_set(self._key(self._turn, self._own), text)
 
     def _read(self, member: int) -> Any:
-        """It waits without limit, for the coordinator ends every process once one has died."""
+        note = json.loads(self._wait_for(self._key(self._turn, member)))
+        if "error" in note:
+            raise (KeyboardInterrupt if note["interrupt"] else RuntimeError)(f"process {member}: {note['error']}")
+        return note["value"]
+
+    def _wait_for(self, key: str) -> str:
+        """Without limit, for JAX ends every process once one has died. Its blocking read would hold back Ctrl-C."""
+        pause = _SHORTEST_PAUSE
         while True:
             try:
-                note = json.loads(self._store.blocking_key_value_get(self._key(self._turn, member), _PATIENCE_MS))
+                return self._store.key_value_try_get(key)
             except jax.errors.JaxRuntimeError as error:
-                if "DEADLINE_EXCEEDED" in str(error):
-                    continue
-                raise
-            if "error" in note:
-                raise (KeyboardInterrupt if note["interrupt"] else RuntimeError)(f"process {member}: {note['error']}")
-            return note["value"]
+                if "NOT_FOUND" not in str(error):
+                    raise
+            time.sleep(pause := min(pause * 1.25, _LONGEST_PAUSE))
 
     def _key(self, turn: int, member: int) -> str:
         return f"{self._name}/{turn}/{member}"
