@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import io
 import itertools
 import json
@@ -32,7 +33,7 @@ from tests import tiny, tiny_v4
 
 FLAGS = ["--family=dspark", "--rank=8", "--layers=1", "--block-size=4", "--tokens=64", "--anchors=16"]
 FLAGS += ["--max-new-tokens=12", "--held-out=3"]
-EIGHT_STEPS = ["--steps=8", "--answers=21"]
+EIGHT_STEPS = ["--steps=8", "--answers=9"]
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=2e-5)
 
 
@@ -57,19 +58,16 @@ def texts_of(layers=0):
     return Texts.of([record(tiny.TOKENS[40:52], 4), record(tiny.TOKENS[:30], 21)], 44)
 
 
-@pytest.mark.parametrize(
-    "family, shape, stored, optimizer",
-    [("dflash", (2,), 0, "muon"), ("dflash2", (2, 2), 2, "adamw")],
-)
-def test_a_loop_of_your_own_takes_the_same_steps_on_a_mesh(target, family, shape, stored, optimizer):
-    recipe = Recipe(family=family, layers=1, block_size=4, taps=(0, 1), rank=None if family == "dflash" else 8)
+def test_a_loop_of_your_own_takes_the_same_steps_on_a_mesh(target):
+    """DFlash2, from captures. The next test has DFlash, and the command's tests have DSpark."""
+    recipe = Recipe(family="dflash2", layers=1, block_size=4, taps=(0, 1), rank=8)
     drafter = training.starting_drafter(target, recipe)
     objective = recipe.objective(drafter)
 
     def run(mesh):
-        own, batches = training.replicate(target, mesh), texts_of(stored).shuffled(32, mesh=mesh)
-        lessons = (training.prepare(own, batch, drafter.taps, final_state=objective.soft) for batch, _ in batches)
-        state, history = TrainState.create(drafter, next(lessons), fine_tuning=False, optimizer=optimizer), []
+        own, batches = training.replicate(target, mesh), texts_of(2).shuffled(32, mesh=mesh)
+        lessons = (training.prepare(own, batch, drafter.taps) for batch, _ in batches)
+        state, history = TrainState.create(drafter, next(lessons), fine_tuning=False, optimizer="adamw"), []
         step = jax.jit(functools.partial(training.train_step, objective=objective), donate_argnums=0)
         for lesson in itertools.islice(lessons, 3):
             state, results = step(state, own, lesson, 1e-3)
@@ -77,7 +75,7 @@ def test_a_loop_of_your_own_takes_the_same_steps_on_a_mesh(target, family, shape
         assert {part.data.shape for part in lesson.taps.addressable_shards} == {(44 // (mesh.size if mesh else 1), 96)}
         return history, state
 
-    ours, wanted = run(mesh_of(*shape)), run(None)
+    ours, wanted = run(mesh_of(2, 2)), run(None)
     jax.tree.map(close, ours, wanted)
     for leaf in jax.tree.leaves(ours[1]):
         assert len({np.asarray(copy.data).tobytes() for copy in leaf.addressable_shards}) == 1
@@ -184,6 +182,7 @@ def test_a_run_stopped_on_four_devices_ends_on_one(chat_model, alone, tmp_path, 
 def be_process(own, root, scenes):
     """Runs each scene's command, and prints what came of them. What a scene is named for befalls process 1 alone."""
     jax.config.update("jax_num_cpu_devices", 2)
+    gc.disable()  # It would spend its time on what tracing keeps.
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
     training.run._answering_engine = plain_engine
