@@ -1,5 +1,6 @@
 """`train` and its command, from the outside."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -19,6 +20,7 @@ from dflash_jax.capture import Captures, Record
 from dflash_jax.capture.shards import write_shard
 from dflash_jax.cli import main
 from dflash_jax.drafters import load_drafter
+from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
 from dflash_jax.training import programs
 from dflash_jax.training.checkpoints import named
@@ -30,6 +32,22 @@ SMALL = {"layers": 1, "block_size": 4, "tokens": 128, "anchors": 32, "max_new_to
 PROMPTS = np.random.RandomState(0).randint(48, size=(70, 3)).tolist()
 DATA = {"prompts": PROMPTS[:60], "eval_prompts": PROMPTS[60:], "temperature": 0}
 GREEDY = dj.SamplingParams(temperature=0, max_new_tokens=24)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_programs():
+    """Compiling engines would take most of the time, so runs share theirs, and no tree's size is chosen."""
+    engines, make = {}, training.run._answering_engine
+
+    def shared(owner, tokens):
+        if (key := (owner.fingerprint, tokens)) not in engines:
+            engines[key] = make(owner, tokens)
+        return contextlib.nullcontext(engines[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training.run, "_answering_engine", shared)
+        patch.setattr(Plan, "_node_counts", lambda *_: [1])
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +112,7 @@ def test_fine_tuning_on_captures_raises_tau_on_their_domain(model, finished, cap
 
 def test_its_programs_compile_in_the_background_and_only_there(model, finished, tmp_path, caplog):
     with caplog.at_level("DEBUG", "jax._src.dispatch"):
-        dj.train(model, tmp_path, captures=finished[0] / "answers", steps=4, **SMALL | {"block_size": 3})
+        dj.train(model, tmp_path, captures=finished[0] / "answers", steps=4, **SMALL | {"tokens": 96})
     compiled = [each for each in caplog.records if "Finished XLA compilation" in each.message]
     for name in ("prepare", "create", "train_step", "accept_lengths"):
         assert [each.threadName[:7] for each in compiled if name in each.message] == ["compile"], name
@@ -103,9 +121,10 @@ def test_its_programs_compile_in_the_background_and_only_there(model, finished, 
 KILLED = """
 import json, os, signal, sys
 import dflash_jax as dj
+from dflash_jax.engine.plan import Plan
 from dflash_jax.training.checkpoints import Checkpoints
 
-save = Checkpoints.save
+Plan._node_counts, save = lambda *_: [1], Checkpoints.save
 
 def die_at_step_4(self, state, position):
     if position.step == 4:
@@ -124,7 +143,8 @@ def test_a_killed_run_resumes_to_the_same_weights(model, tmp_path):
     options = {"model": str(model), "prompts": PROMPTS[:9], "steps": 7, "checkpoint_seconds": 0, **SMALL}
     broken, whole = tmp_path / "broken", tmp_path / "whole"
     command = [sys.executable, "-c", KILLED, json.dumps(options | {"out": str(broken)})]
-    assert subprocess.run(command).returncode == -signal.SIGKILL
+    alike = os.environ | {"JAX_NUM_CPU_DEVICES": str(jax.device_count())}  # So that it finds our compiled programs.
+    assert subprocess.run(command, env=alike).returncode == -signal.SIGKILL
     assert not (broken / "config.json").exists() and metrics(broken)[-1]["step"] == 4
     half_written = shutil.copytree(broken / "checkpoints" / "3", broken / "checkpoints" / "4.orbax-checkpoint-tmp")
     shutil.rmtree(next(path for path in half_written.iterdir() if path.is_dir()))

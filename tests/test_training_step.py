@@ -27,11 +27,21 @@ def text(tokens, prompt_length=2):
 TEXTS = [text(tiny.TOKENS[40:52], 4), text(tiny.TOKENS[:30])]
 
 
-def drafter_of(tmp_path, target, config):
-    return load_drafter(tiny.write(tmp_path, config), target, implementation="xla")
+def drafter_of(folder, target, config):
+    """Each layer is compiled apart, so it has one unless they differ."""
+    layers = {"num_hidden_layers": len(config.get("layer_types", [None]))}
+    return load_drafter(tiny.write(folder, config | layers), target, implementation="xla")
 
 
-def lesson_of(target, drafter, anchors=20, **options):
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, target):
+    return drafter_of(tmp_path_factory.mktemp("small"), target, tiny.DRAFTER)
+
+
+slopes = jax.jit(jax.value_and_grad(training.loss), static_argnums=3)
+
+
+def lesson_of(target, drafter, anchors=40, **options):
     batch, _ = next(Texts.of(TEXTS, 44).shuffled(anchors))
     return training.prepare(target, batch, drafter.taps, **options)
 
@@ -64,8 +74,23 @@ def test_the_order_resumes_from_its_count():
     jax.tree.map(np.testing.assert_array_equal, whole[4:], resumed)
 
 
+@pytest.fixture(scope="module")
+def served(target):
+    """A drafter's logits after two prompts. The target's prefill is compiled once, and keeps what they observe."""
+    prompts, params = [tiny.TOKENS[:4], tiny.TOKENS[:12]], dj.SamplingParams(max_new_tokens=20, temperature=0)
+    state = decoding.DecodeState.create(target, dj.Drafter(), prompts, params).replace(taps=(0, 1))
+    state, verdict = jax.jit(decoding.prefill, static_argnums=3)(target, dj.Drafter(), state, 16)
+    history = state.history(None).replace(tokens=jnp.broadcast_to(tiny.TOKENS[:30], (2, 30)))
+
+    @jax.jit
+    def logits(drafter, target, cache):
+        return drafter.next_block(drafter.observe(cache, verdict.committed), target, history)[1]
+
+    return lambda each: logits(each, target, decoding.DecodeState.create(target, each, prompts, params).caches.drafter)
+
+
 @pytest.mark.parametrize("config", [*tiny.DRAFTERS.values(), tiny.DSPARK], ids=[*tiny.DRAFTERS, "dspark"])
-def test_blocks_give_the_serving_logits_and_see_nothing_later(target, tmp_path, config):
+def test_blocks_give_the_serving_logits_and_see_nothing_later(target, served, tmp_path, config):
     drafter = drafter_of(tmp_path, target, config)
     batch = next(Texts.of(TEXTS, 44).in_order(2))
     batch = batch.replace(anchors=jnp.array([11 + 4, 11 + 12]))
@@ -78,15 +103,7 @@ def test_blocks_give_the_serving_logits_and_see_nothing_later(target, tmp_path, 
         batch=lesson.batch.replace(tokens=jnp.where(jnp.roll(later, 1) | other_text, 1, batch.tokens)),
     )
     np.testing.assert_array_equal(block_logits(drafter, target, changed)[1], logits)
-
-    @jax.jit
-    def served(state):
-        state, _ = decoding.prefill(target, drafter, state, 16)
-        history = state.history(None).replace(tokens=jnp.broadcast_to(tiny.TOKENS[:30], (2, 30)))
-        return drafter.next_block(state.caches.drafter, target, history)[1]
-
-    prompts, params = [tiny.TOKENS[:4], tiny.TOKENS[:12]], dj.SamplingParams(max_new_tokens=20, temperature=0)
-    np.testing.assert_allclose(logits, served(decoding.DecodeState.create(target, drafter, prompts, params)), atol=2e-4)
+    np.testing.assert_allclose(logits, served(drafter), atol=2e-4)
 
 
 def plain_loss(drafter, target, lesson, objective):
@@ -128,7 +145,7 @@ def plain_loss(drafter, target, lesson, objective):
 def test_the_chunked_loss_and_its_gradient_follow_the_definition(target, tmp_path, monkeypatch, config, objective):
     monkeypatch.setattr(losses, "logit_rows", lambda vocab_size: 57)
     drafter = drafter_of(tmp_path, target, config)
-    lesson = lesson_of(target, drafter, 40, final_state=True, greedy_labels=objective.greedy_labels)
+    lesson = lesson_of(target, drafter, final_state=True, greedy_labels=objective.greedy_labels)
     if objective.greedy_labels:
         np.testing.assert_array_equal(lesson.labels, (lesson.final @ target.head.T).argmax(-1))
         lesson = lesson.replace(labels=jnp.where(jnp.arange(44) % 5, lesson.batch.next_tokens, lesson.labels))
@@ -149,14 +166,16 @@ def test_the_final_state_gives_the_targets_own_logprobs(target, dflash):
     np.testing.assert_allclose(log_probs[2:11], out.logprobs, atol=1e-4)
 
 
-def test_a_smaller_draft_vocabulary_ignores_the_labels_that_it_lacks(target, dflash):
-    ids, lesson = jnp.arange(1, 48, 2), lesson_of(target, dflash, 1)
-    whole = training.starting_drafter(target, Recipe(), dflash)
+def test_a_smaller_draft_vocabulary_ignores_the_labels_that_it_lacks(target, small):
+    ids, batch = jnp.arange(1, 48, 2), next(Texts.of(TEXTS, 44).shuffled(1))[0]
+    whole = training.starting_drafter(target, Recipe(), small)
     narrow = whole.replace(head=target.head[ids], head_token_ids=ids)
-    lesson = lesson.replace(batch=lesson.batch.replace(remaining=jnp.array([1])))
+    lesson = lesson_of(target, small)
+    lesson = lesson.replace(batch=lesson.batch.replace(anchors=batch.anchors, remaining=jnp.array([1])))
+    loss = jax.jit(training.loss, static_argnums=3)
     log_q = jax.nn.log_softmax(block_logits(narrow, target, lesson)[1][0, 1])
     for label, wanted in {7: -log_q[3], 8: 0}.items():
-        found = training.loss(narrow, target, lesson.replace(labels=jnp.full(44, label)), Objective())
+        found = loss(narrow, target, lesson.replace(labels=jnp.full(44, label)), Objective())
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
@@ -173,9 +192,11 @@ def test_a_drafter_to_fine_tune_starts_with_its_own_logits(target, dflash, famil
     )
 
 
-@pytest.mark.parametrize("family, optimizer", [("dflash", "adamw"), ("dflash2", "muon"), ("dspark", "muon")])
-def test_steps_lower_the_loss_and_move_every_tensor(target, family, optimizer):
-    recipe = Recipe(family=family, layers=2, block_size=4)
+@pytest.mark.parametrize(
+    "family, optimizer, layers", [("dflash", "adamw", 1), ("dflash2", "muon", 1), ("dspark", "muon", 2)]
+)
+def test_steps_lower_the_loss_and_move_every_tensor(target, family, optimizer, layers):
+    recipe = Recipe(family=family, layers=layers, block_size=4)
     start = training.starting_drafter(target, recipe)
     lesson, objective = lesson_of(target, start, final_state=True), recipe.objective(start)
     state = TrainState.create(start, lesson, fine_tuning=False, optimizer=optimizer, weight_decay=0)
@@ -194,17 +215,14 @@ def test_the_kernels_give_the_references_gradient(target, dflash):
         config = dataclasses.replace(target.decoder.config, implementation=implementation)
         own = target.replace(decoder=target.decoder.replace(config=config))
         drafter = training.starting_drafter(own, Recipe(family="dflash2"), dflash)
-        slopes = jax.jit(jax.grad(training.loss), static_argnums=3)
         return jax.tree.leaves(slopes(drafter, own, lesson_of(target, drafter), Objective()))
 
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), gradient("triton"), gradient("xla"))
 
 
-def test_a_very_negative_gate_has_a_gradient(target, dflash):
-    drafter = training.starting_drafter(target, Recipe(), dflash)
+def test_a_very_negative_gate_has_a_gradient(target, small):
+    drafter = training.starting_drafter(target, Recipe(), small)
     layers = tuple(layer.replace(mlp_gain=layer.mlp_gain * 300) for layer in drafter.decoder.layers)
     drafter = drafter.replace(decoder=drafter.decoder.replace(layers=layers))
-    gradient = jax.jit(jax.grad(training.loss), static_argnums=3)(
-        drafter, target, lesson_of(target, drafter), Objective()
-    )
+    _, gradient = slopes(drafter, target, lesson_of(target, drafter), Objective())
     assert all(np.isfinite(each).all() for each in jax.tree.leaves(gradient))
