@@ -8,9 +8,9 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.analysis import BenchReport, Measurement, bench
 from dflash_jax.analysis.bench_report import Call
-from tests.doubles import Follower, Table, greedy
+from tests.doubles import COUNTER, Follower, Table, greedy
 
-COUNTER = Table.following([*range(1, 50), 0])
+OPTIONS = {"tree": None, "max_batch": 2, "kv_tokens": 512}
 
 
 def completion(accept_lengths, first=1.0, decode=1.0, compiling=0.0, token=0):
@@ -20,7 +20,7 @@ def completion(accept_lengths, first=1.0, decode=1.0, compiling=0.0, token=0):
 
 @pytest.fixture(scope="module")
 def engine():
-    return dj.Engine(COUNTER, Follower(3), tree=None, max_batch=2, kv_tokens=512)
+    return dj.Engine(COUNTER, Follower(3), **OPTIONS)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_a_drafter_that_is_always_right(engine):
 
 
 def test_every_decoder_takes_the_same_seeds_and_the_first_is_reported(calls):
-    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(3), tree=None)
+    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(3), **OPTIONS)
     report = bench(engine, [[0]] * 3, dj.SamplingParams(max_new_tokens=12))
     assert [each.same_as_plain for each in report.decoders] == [3, 3, 3]
     assert [outs[0].seed - report.seed for _, outs in calls[-3:]] == [0, 1, 2]
@@ -60,13 +60,14 @@ def test_outputs_that_differ_are_counted():
     def accept_all(tree, choices):
         return jnp.ones(tree.tokens.shape, bool), choices.tokens
 
-    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(3), tree=None, accept_rule=accept_all)
+    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(3), accept_rule=accept_all, **OPTIONS)
     report = bench(engine, [[0]], dj.SamplingParams(max_new_tokens=12, seed=0))
     assert [each.same_as_plain for each in report.decoders] == [1, 1, 0]
 
 
 def test_no_call_compiles_even_for_a_short_last_batch_or_a_long_prompt(calls):
-    report = bench(dj.Engine(COUNTER, prefill_chunk=512), [[0], [1], [2] * 130, [3], [4]], greedy(5), batch=2)
+    engine = dj.Engine(COUNTER, prefill_chunk=512, kv_tokens=512)
+    report = bench(engine, [[0], [1], [2] * 130, [3], [4]], greedy(5), batch=2)
     assert [each.name for each in report.decoders] == ["plain", "n-gram"]
     assert not any(out.compile_seconds for _, outs in calls for out in outs)
     assert [len(outs) for _, outs in calls[-3:]] == [2, 2, 1]
@@ -91,7 +92,8 @@ def test_the_other_decoders_borrow_the_weights_and_free_their_small_pools(engine
 
 
 def test_guidance_has_room_for_both_branches(calls):
-    bench(dj.Engine(COUNTER), [[0], [1]], greedy(5, guidance_scale=2), batch=2, negative_prompt=[3] * 140)
+    engine = dj.Engine(COUNTER, max_context=256, kv_tokens=768)
+    bench(engine, [[0], [1]], greedy(5, guidance_scale=2), batch=2, negative_prompt=[3] * 140)
     # A batch that did not fit would be split, and need other programs.
     assert not any(out.compile_seconds for _, outs in calls for out in outs)
 
@@ -172,6 +174,6 @@ def test_outputs_without_a_round(engine):
 
 
 def test_a_failed_request_is_named():
-    engine = dj.Engine(Table(COUNTER.embedding.at[22].set(jnp.nan)))
+    engine = dj.Engine(Table(COUNTER.embedding.at[22].set(jnp.nan)), **OPTIONS)
     with pytest.raises(RuntimeError, match=r"prompt number 2 failed in plain decoding: .*NaN"):
         bench(engine, [[0], [20]], greedy(5))

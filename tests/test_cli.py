@@ -106,8 +106,9 @@ def test_a_lossy_rule_says_so(generate):
 
 
 def test_8_bit_weights_say_that_they_are_lossy(command):
-    assert command("generate", "a", "--quantize", "int8", "--tree", "none")[2].endswith(", lossy\n")
-    assert "lossy (int8" in command("bench", "a", "--quantize", "int8", "--tree", "none")[1]
+    arguments = "a", "--quantize", "int8", "--tree", "none", "--kv-tokens", 128
+    assert command("generate", *arguments)[2].endswith(", lossy\n")
+    assert "lossy (int8" in command("bench", *arguments)[1]
 
 
 def test_bench_prints_json_for_the_first_prompts_of_a_file(command, tmp_path):

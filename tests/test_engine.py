@@ -11,14 +11,15 @@ import transformers
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.engine import intake
-from tests.doubles import Follower, Table, greedy
+from tests.doubles import COUNTER, Follower, Table, greedy
 
 SEEDED = dj.SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
 def engine(chat_model):
-    return dj.Engine.from_pretrained(chat_model, dtype="float32", max_batch=2)
+    """With the default batch's pool, so that other tests' engines have the same programs."""
+    return dj.Engine.from_pretrained(chat_model, dtype="float32", max_batch=2, kv_tokens=1024)
 
 
 def test_text_and_ids_are_the_same_prompt(engine):
@@ -45,12 +46,12 @@ def test_chat_applies_the_template_and_its_options(engine):
 def test_no_params_means_the_models_own(engine):
     with pytest.raises(ValueError, match="max_new_tokens=256"):
         engine.generate(["a"])
-    counter = dj.Engine(Table.following([1, 2, 0]), generation_config={"max_new_tokens": 4})
-    assert counter.generate([[0]])[0].token_ids == [1, 2, 0, 1]
+    counter = dj.Engine(COUNTER, generation_config={"max_new_tokens": 4})
+    assert counter.generate([[0]])[0].token_ids == [1, 2, 3, 4]
 
 
 def test_unseeded_requests_differ_and_report_seeds_that_repeat_them():
-    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(3))
+    engine = dj.Engine(Table(jnp.zeros((50, 50))), Follower(4), tree=None)
     outs = engine.generate([[0]] * 8, dj.SamplingParams(max_new_tokens=12))
     assert len({tuple(out.token_ids) for out in outs}) == 8
     assert (
@@ -189,7 +190,7 @@ def test_bad_engine_options_are_named(chat_model, options, message):
 
 
 def test_a_model_without_a_tokenizer_takes_only_ids():
-    engine = dj.Engine(Table.following([1, 0]))
+    engine = dj.Engine(COUNTER)
     assert engine.generate([[0]], greedy(1))[0].text is None
     assert engine.generate([]) == []
     with pytest.raises(ValueError, match="no tokenizer"):

@@ -18,7 +18,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def engine(chat_model):
-    return dj.Engine.from_pretrained(chat_model, drafter=NGram(), dtype="float32", max_batch=4)
+    return dj.Engine.from_pretrained(chat_model, drafter=NGram(), dtype="float32", max_batch=4, kv_tokens=1024)
 
 
 def run(engine, *options):

@@ -12,13 +12,16 @@ from tests.doubles import greedy
 PROMPT = tiny.TOKENS[:9].tolist()
 
 
+@pytest.fixture(scope="module")
+def engine(target, dflash):
+    return dj.Engine(target, dflash, tree=8, max_batch=1, prefill_chunk=8)
+
+
 @pytest.mark.parametrize("name", tiny.GENERATIONS)
-def test_greedy_output_matches_transformers(target, dflash, golden, name):
+def test_greedy_output_matches_transformers(engine, golden, name):
     options = dict(tiny.GENERATIONS[name])
     negatives = [options.pop("negative_prompt_ids", None)]
-    [out] = dj.Engine(target, dflash, prefill_chunk=8).generate(
-        [PROMPT], greedy(30, **options), negative_prompts=negatives
-    )
+    [out] = engine.generate([PROMPT], greedy(30, **options), negative_prompts=negatives)
     assert out.token_ids == golden[f"generate/{name}"].tolist()
 
 
@@ -55,7 +58,7 @@ def test_a_negative_prompt_is_not_silently_ignored(target):
 def test_a_narrowed_head_gives_the_same_text(tmp_path, monkeypatch):
     model = tiny.write(tmp_path / "model", tiny.QWEN3 | {"vocab_size": 1000})
     drafter = tiny.write(tmp_path / "drafter", tiny.DRAFTER | {"vocab_size": 1000})
-    engine = dj.Engine.from_pretrained(model, drafter=drafter, dtype="float32")
+    engine = dj.Engine.from_pretrained(model, drafter=drafter, dtype="float32", tree=8)
     common = {"seed": 0, "max_new_tokens": 30, "logprobs": True, "repetition_penalty": 1.2}
     params = [
         dj.SamplingParams(allowed_ranges=[(7, 8), (900, 1000)], guidance_scale=2, **common),

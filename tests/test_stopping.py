@@ -12,68 +12,70 @@ import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.engine import costs, scheduler
 from dflash_jax.engine.text import Tokenizer
-from tests.doubles import Follower, Scripted, Table, greedy
+from tests.doubles import COUNTER, Follower, Scripted, Table, greedy
 
 Engine = functools.partial(dj.Engine, tree=None)
 
 
-@pytest.fixture(autouse=True, params=[False, True], ids=["round by round", "bursts dispatched ahead"])
-def schedule(request, monkeypatch):
-    for module in (costs, scheduler):
-        monkeypatch.setattr(module, "on_gpu", lambda: request.param)
+@pytest.fixture(scope="module", autouse=True, params=[False, True], ids=["round by round", "bursts dispatched ahead"])
+def schedule(request):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (costs, scheduler):
+            patch.setattr(module, "on_gpu", lambda: request.param)
+        yield
 
 
 @pytest.fixture(scope="module")
-def counter():
-    return Table.following([*range(1, 40), 0])
+def engine(schedule):
+    return Engine(COUNTER, Follower(4))
 
 
-def test_a_stop_token_in_every_slot(counter):
+def test_a_stop_token_in_every_slot(engine):
     stops = range(1, 13)  # The prefill token, then each draft slot and the bonus slot of two rounds.
-    outs = Engine(counter, Follower(4)).generate([[0]] * 12, [greedy(30, stop_token_ids=[n]) for n in stops])
+    outs = engine.generate([[0]] * 12, [greedy(30, stop_token_ids=[n]) for n in stops])
     for stop, out in zip(stops, outs, strict=True):
         assert (out.token_ids, out.finish_reason) == (list(range(1, stop + 1)), "stop")
         assert out.accept_lengths == [min(5, stop - done) for done in range(1, stop, 5)]
 
 
-def test_the_cache_ends_at_the_stop_and_later_rounds_change_nothing(counter):
+def test_the_cache_ends_at_the_stop_and_later_rounds_change_nothing():
     params = greedy(9, stop_token_ids=[7])
-    state = decoding.DecodeState.create(counter, Follower(4), [[3, 4]], params)
-    state = decoding.run(counter, Follower(4), state)
+    state = decoding.DecodeState.create(COUNTER, Follower(4), [[3, 4]], params)
+    state = jax.jit(decoding.run)(COUNTER, Follower(4), state)
     assert state.outputs() == [[5, 6, 7]]
     assert state.caches.target.keys.ravel().tolist() == [3, 4, 5, 6] + [0] * 124
-    later, verdict = decoding.step(counter, Follower(4), state)
+    later, verdict = jax.jit(decoding.step)(COUNTER, Follower(4), state)
     assert verdict.counts.tolist() == [0]
     assert jax.tree.all(jax.tree.map(np.array_equal, later, state))
 
 
-def test_a_rejected_stop_token_stops_nothing(counter):
-    [out] = Engine(counter, Scripted.chain(jnp.full((1, 9), 30), 4)).generate([[0]], greedy(6, stop_token_ids=[30]))
+def test_a_rejected_stop_token_stops_nothing():
+    [out] = Engine(COUNTER, Scripted.chain(jnp.full((1, 9), 30), 4)).generate([[0]], greedy(6, stop_token_ids=[30]))
     assert (out.token_ids, out.finish_reason) == ([1, 2, 3, 4, 5, 6], "length")
 
 
-def test_budgets_are_exact(counter):
+def test_budgets_are_exact():
     budgets = [0, 1, 2, 15, 16, 17, 18]
-    outs = Engine(counter, Follower(15)).generate([[0]] * 7, [greedy(n) for n in budgets])
+    outs = Engine(COUNTER, Follower(15)).generate([[0]] * 7, [greedy(n) for n in budgets])
     assert [out.token_ids for out in outs] == [list(range(1, n + 1)) for n in budgets]
     assert [out.accept_lengths for out in outs] == [[], [], [1], [14], [15], [16], [16, 1]]
     assert {out.finish_reason for out in outs} == {"length"}
 
 
-def test_token_zero_is_an_ordinary_token(counter):
-    outs = Engine(counter, Follower(4)).generate([[38], [1]], [greedy(3), greedy(3, stop_token_ids=[0])])
-    assert [(out.token_ids, out.finish_reason) for out in outs] == [([39, 0, 1], "length"), ([2, 3, 4], "length")]
+def test_token_zero_is_an_ordinary_token(engine):
+    outs = engine.generate([[48], [1]], [greedy(3), greedy(3, stop_token_ids=[0])])
+    assert [(out.token_ids, out.finish_reason) for out in outs] == [([49, 0, 1], "length"), ([2, 3, 4], "length")]
 
 
-def test_the_models_stop_tokens_and_ignore_eos(counter):
-    engine = Engine(counter, Follower(4), generation_config={"eos_token_id": [3, 20]})
+def test_the_models_stop_tokens_and_ignore_eos():
+    engine = Engine(COUNTER, Follower(4), generation_config={"eos_token_id": [3, 20]})
     params = [greedy(3), greedy(9, ignore_eos=True), greedy(9, ignore_eos=True, stop_token_ids=[5])]
     outs = engine.generate([[0]] * 3, params)
     assert [(len(out.token_ids), out.finish_reason) for out in outs] == [(3, "stop"), (9, "length"), (5, "stop")]
 
 
-def test_nan_logits_fail_only_the_request_that_needs_them(counter):
-    engine = Engine(Table(counter.embedding.at[5, 9].set(np.nan)), Follower(4))
+def test_nan_logits_fail_only_the_request_that_needs_them():
+    engine = Engine(Table(COUNTER.embedding.at[5, 9].set(np.nan)), Follower(4))
     params = [greedy(9), greedy(9), greedy(3), greedy(5), greedy(9, stop_token_ids=[5])]
     outs = engine.generate([[0], [5], [10], [0], [0]], params)
     assert [out.finish_reason for out in outs] == ["error", "error", "length", "length", "stop"]
@@ -81,9 +83,9 @@ def test_nan_logits_fail_only_the_request_that_needs_them(counter):
     assert "NaN" in outs[0].error
 
 
-def test_a_custom_accept_rule_emits_the_drafts_that_it_accepts(counter):
+def test_a_custom_accept_rule_emits_the_drafts_that_it_accepts():
     drafter = Scripted.chain(jnp.full((1, 9), 30), 4)
-    [out] = Engine(counter, drafter, accept_rule=lambda tree, choices: (tree.depths() < 3, choices.tokens)).generate(
+    [out] = Engine(COUNTER, drafter, accept_rule=lambda tree, choices: (tree.depths() < 3, choices.tokens)).generate(
         [[0]], greedy(7)
     )
     assert out.token_ids == [1, 30, 30, 31, 30, 30, 31]
@@ -125,8 +127,8 @@ def test_a_stop_string_may_be_a_special_token(speller):
         engine.generate([[254]], greedy(9, stop="<|turn|>user"))
 
 
-def test_the_callback_sees_each_token_and_cancelling_keeps_them(counter):
-    engine, told = Engine(counter, Follower(4), max_batch=2), [[], [], []]
+def test_the_callback_sees_each_token_and_cancelling_keeps_them():
+    engine, told = Engine(COUNTER, Follower(4), max_batch=2), [[], [], []]
     outs = engine.generate(
         [[0], [9], [0]],
         [greedy(3), greedy(99), greedy(3)],
@@ -138,8 +140,7 @@ def test_the_callback_sees_each_token_and_cancelling_keeps_them(counter):
     assert 4 < len(told[1]) <= 1 + 5 * 5, "no more than one dispatch"
 
 
-def test_the_engine_works_after_a_callback_raises(counter):
-    engine = Engine(counter, Follower(4))
+def test_the_engine_works_after_a_callback_raises(engine):
     with pytest.raises(ZeroDivisionError):
         engine.generate([[0]], greedy(30), on_token=lambda _, token: 1 / (token - 7))
     assert engine.generate([[0]], greedy(3))[0].token_ids == [1, 2, 3]

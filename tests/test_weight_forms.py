@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import dflash_jax as dj
-from dflash_jax import decoding
 from dflash_jax.models import llama, load_target, pack_target, quantize_target, shortlist
 from pallas_kernels import Int8, Packed
 from tests import tiny
-from tests.doubles import Table, greedy, one_pass_logits, relative_error
+from tests.doubles import Table, greedy, one_pass_logits, prefilled, relative_error
 
 TEXT = jnp.asarray(tiny.TOKENS[None, :64])
 PROMPT = tiny.TOKENS[:9].tolist()
@@ -39,8 +38,7 @@ def test_drafts_do_not_change_a_quantized_targets_text(target, dflash):
 
 def test_an_eight_bit_drafter_drafts_nearly_the_same(target, dflash):
     def logits(drafter):
-        state = decoding.DecodeState.create(target, drafter, [PROMPT], greedy(20))
-        state, _ = jax.jit(decoding.prefill, static_argnums=3)(target, drafter, state, 16)
+        state = prefilled(target, drafter, PROMPT, 32)
         return jax.jit(type(drafter).next_block)(drafter, state.caches.drafter, target, state.history())[1]
 
     assert 1e-4 < relative_error(logits(dflash.with_eight_bit(target, 0)), logits(dflash)) < 0.05
