@@ -43,8 +43,13 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual[1], expected[1], atol=2e-5)
 
 
-@pytest.mark.parametrize("rule", [{}, {"causal": False}, {"window": 6}, {"window": 500}, {"tree": True}], ids=str)
-@pytest.mark.parametrize("block", [1, 12, 1000])
+# A mask among the new rows meets only the first block, and a window is fetched whole.
+@pytest.mark.parametrize(
+    ("block", "rule"),
+    [(1, {}), (12, {}), (1000, {}), (1, {"tree": True}), (12, {"causal": False})]
+    + [(block, {"window": window}) for block in (1, 12, 1000) for window in (6, 500)],
+    ids=str,
+)
 def test_any_mask_on_a_ragged_batch(implementation, block, rule):
     resident, host, table, qkv = pools([35, 0, 24, 9], 5, block=block)
     rule = {"ancestors": random_ancestors(np.random.default_rng(0), 4, 5)} if "tree" in rule else rule

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Int8, Packed, add_and_norm, convolve, linear, linear_parts, project_qkv, rotate_qkv
+from pallas_kernels.backend import on_gpu
 from tests.doubles import relative_error
 
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}
@@ -37,7 +38,7 @@ def packed_with_outliers(weight):
     return Packed.of(weight), np.asarray(weight, float)
 
 
-def check_linear(implementation, dtype, rows, fan_out, fan_in, fused):
+def check_linear(implementation, dtype, rows, fan_out, fan_in, fused, linear=linear):
     gated = "gate" in fused
     shapes = (rows, fan_in), (fan_out, fan_in), (fan_in,), (fan_out,), (rows, fan_out // (1 + gated))
     arrays, (x, weight, gain, bias, residual) = normal(dtype, *shapes)
@@ -79,7 +80,10 @@ def test_linear_on_sizes_that_fill_no_block(implementation, dtype, rows, fused):
     ],
 )
 def test_linear_with_each_tiling(rows, fan_out, fan_in, fused):
-    check_linear("triton", "bfloat16", rows, fan_out, fan_in, fused)
+    # Interpreted, these run for longer than they compile, so they are worth optimising.
+    options = None if on_gpu() else {"xla_backend_optimization_level": 1}
+    optimised = jax.jit(linear, static_argnames=("gated", "implementation"), compiler_options=options)
+    check_linear("triton", "bfloat16", rows, fan_out, fan_in, fused, optimised)
 
 
 def test_int8_rounds_each_row_to_its_nearest_step():

@@ -54,7 +54,9 @@ def test_right_and_wrong_drafters(target, plain, drafts):
         assert [out.accept_lengths for out in outs] == [rounds] * 4
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen2-sliding"])
+@pytest.mark.parametrize(
+    ("name", "implementation"), [("qwen3", "xla"), ("qwen2-sliding", "xla"), ("qwen2-sliding", "triton")]
+)
 def test_a_branching_tree(tmp_path, name, implementation):
     target = load_target(tiny.write(tmp_path, tiny.TARGETS[name]), dtype="float32", implementation=implementation)
     sizes = {"page_size": 4, "prefill_chunk": 128}

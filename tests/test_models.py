@@ -32,7 +32,12 @@ def same_weights(a, b):
     return jax.tree.all(jax.tree.map(np.array_equal, a, b))
 
 
-@pytest.mark.parametrize("name", tiny.TARGETS)
+# The kernels are given RoPE's sines and cosines, so one kind of scaling is enough for them.
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [(name, "xla") for name in tiny.TARGETS]
+    + [(name, "triton") for name in ("llama", "llama-biases", "qwen2-sliding", "qwen3-yarn")],
+)
 def test_logits_match_transformers(tmp_path, golden, name, implementation):
     target = load_target(tiny.write(tmp_path, tiny.TARGETS[name]), dtype="float32", implementation=implementation)
     np.testing.assert_allclose(chunked_logits(target), golden[f"target/{name}"], atol=5e-5)
@@ -49,7 +54,8 @@ def test_taps_are_layer_outputs_before_any_norm(tmp_path):
     for layer in range(3):
         tensors[f"model.layers.{layer}.mlp.down_proj.bias"] += layer + 1
     target, one = load_target(tiny.write(tmp_path, config, tensors)), jnp.ones(1, int)
-    pending = target.forward(target.empty_cache(1, 8), PageTable.consecutive([1]), one[None], one, taps=(0, 2))
+    forward = jax.jit(type(target).forward, static_argnames="taps")
+    pending = forward(target, target.empty_cache(1, 8), PageTable.consecutive([1]), one[None], one, taps=(0, 2))
     assert pending.taps.ravel().tolist() == [1] * 48 + [6] * 48
 
 

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,13 +13,12 @@ def test_random_trees_match_a_walk_up_the_parents(nodes):
     parents = np.maximum(np.arange(nodes) - rng.integers(1, reach + 1, (batch, nodes)), 0)
     accepted = rng.random((batch, nodes)) < 0.8
     tree = Tree(jnp.zeros((batch, nodes), int), jnp.asarray(parents))
-    ancestors, depths, paths, lengths = map(
-        np.asarray, (tree.ancestors(), tree.depths(), *tree.accepted_path(jnp.asarray(accepted)))
-    )
+    found = jax.jit(lambda tree, accepted: (tree.ancestors(), tree.depths(), *tree.accepted_path(accepted)))
+    ancestors, depths, paths, lengths = jax.device_get(found(tree, accepted))
     for row in range(batch):
         lines = [[0]]
         for node in range(1, nodes):
             lines.append([*lines[parents[row, node]], node])
-        assert [np.flatnonzero(found).tolist() for found in ancestors[row]] == lines
+        assert [np.flatnonzero(each).tolist() for each in ancestors[row]] == lines
         assert depths[row].tolist() == [len(line) - 1 for line in lines]
         assert paths[row, : lengths[row]].tolist() == max((x for x in lines if accepted[row, x[1:]].all()), key=len)

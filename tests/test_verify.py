@@ -85,15 +85,18 @@ def test_the_coin_rule_accepts_the_overlap_and_keeps_the_law(q):
     assert (verdict.counts == 2).mean() == pytest.approx(np.minimum(p, q).sum(), abs=0.01)
 
 
-def verify_chain(logits, drafts, params, rule=accept_equal, implementation=None, **options):
+def verify_chain(logits, drafts, params, rule=accept_equal, implementation=None, mask=None):
     state = SamplerState.create([[0]], params, len(logits), implementation=implementation)
+    mask = pack_bits(np.ones((1, len(drafts) + 1, len(logits)), bool)) if mask is None else mask
     tree, logits = dj.Tree.chain(jnp.zeros(1, int), jnp.array([drafts])), jnp.tile(logits, (1, len(drafts) + 1, 1))
-    return jax.jit(sampling.verify, static_argnums=3)(logits, tree, state, rule, **options)[0].outputs()[0]
+    return jax.jit(sampling.verify, static_argnums=3)(logits, tree, state, rule, mask=mask)[0].outputs()[0]
 
 
-@pytest.mark.parametrize("rule", [accept_equal, dj.CoinRule()], ids=["equal", "coin"])
-def test_each_node_counts_its_ancestors(rule, implementation):
-    logits, params = jnp.array([2, 1.5, 1]), dj.SamplingParams(temperature=0, frequency_penalty=1.2)
+@pytest.mark.parametrize(("rule", "size"), [(accept_equal, 33), (dj.CoinRule(), 64)], ids=["equal", "coin"])
+def test_each_node_counts_its_ancestors(rule, size, implementation):
+    """Unlikely tokens pad the vocabulary to a size that a later test compiles too."""
+    logits = jnp.array([2, 1.5, 1] + [-9] * (size - 3))
+    params = dj.SamplingParams(temperature=0, frequency_penalty=1.2)
     assert verify_chain(logits, [0, 0, 0], params, rule, implementation) == [0, 1]
     assert verify_chain(logits, [0, 1, 2], params, rule, implementation) == [0, 1, 2, 0]
 
@@ -121,7 +124,7 @@ def test_no_rule_accepts_a_banned_draft(rule):
 @pytest.mark.parametrize("draft", [-1, 64, 127])
 def test_a_draft_outside_the_vocabulary_is_rejected(draft, implementation):
     params = dj.SamplingParams(temperature=0, presence_penalty=0.1)
-    assert verify_chain(jnp.arange(64.0), [draft] * 2, params, dj.CoinRule(), implementation) == [63]
+    assert verify_chain(jnp.arange(64.0), [draft] * 3, params, dj.CoinRule(), implementation) == [63]
 
 
 def test_no_rule_emits_a_banned_token():
@@ -166,7 +169,7 @@ def test_a_resumed_state_equals_one_that_ran(window):
     params = dj.SamplingParams(max_new_tokens=20, seed=0, window_penalty=2, penalty_window=window)
     state, tokens = SamplerState.create([[1, 2]], params, 4), jnp.array([[3, 3, 0, 1, 3, 2]])
     for count in (2, 6, 0, 5):
-        state = state.append(tokens, jnp.array([count]))
+        state = jax.jit(SamplerState.append)(state, tokens, jnp.array([count]))
     assert jax.tree.all(
         jax.tree.map(np.array_equal, state, SamplerState.create([[1, 2]], params, 4, outputs=state.outputs()))
     )
