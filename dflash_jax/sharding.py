@@ -1,4 +1,4 @@
-"""Tensor parallelism's plumbing. Arrays keep their whole shapes, and only kernels see one device's part.
+"""What generation and training need of a mesh. Arrays keep their whole shapes, and only kernels see a device's part.
 
 Each function takes None for the mesh, which means one device, and then does nothing.
 """
@@ -22,12 +22,9 @@ def line_of(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices.ravel(), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def first_devices(count: int | None) -> Mesh | None:
-    if count is None:
-        return None
-    if not 1 <= count <= jax.device_count():
-        raise ValueError(f"--devices must be from 1 to the {jax.device_count()} that JAX finds, not {count}")
-    return Mesh(jax.devices()[:count], (AXIS,))
+def check_no_other(mesh: Mesh | None) -> None:
+    if mesh and (ambient := jax.sharding.get_abstract_mesh()).axis_names and ambient != mesh.abstract_mesh:
+        raise ValueError("jax.set_mesh clashes with mesh=; make this call inside `with jax.set_mesh(None):`")
 
 
 def device_count(mesh: Mesh | None) -> int:
@@ -43,8 +40,7 @@ def across(mesh: Mesh | None, function: Callable[..., Any], in_axes: Any, out_ax
     """`function`, run by each device on its parts. Axes are given as to `vmap`, and keyword arguments are whole."""
     if mesh is None:
         return function
-    if (ambient := jax.sharding.get_abstract_mesh()).axis_names and ambient != mesh.abstract_mesh:
-        raise ValueError("jax.set_mesh clashes with mesh=; make this call inside `with jax.set_mesh(None):`")
+    check_no_other(mesh)
     in_specs, out_specs = jax.tree.map(_spec, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
 
     def run(*parts: Any, **options: Any) -> Any:

@@ -13,6 +13,7 @@ from dflash_jax import cli, decoding
 from dflash_jax.capture import Captures, Header, Record, ShardWriter, dequantize, quantize, summarise, writer
 from dflash_jax.engine import costs, recorder, scheduler
 from dflash_jax.models import fingerprint, load_target, pack_target
+from dflash_jax.training.lessons import read
 from tests import tiny
 from tests.doubles import greedy
 
@@ -27,7 +28,7 @@ def engine(target, dflash):
 
 @jax.jit(static_argnums=2)
 def teacher_forced(target, tokens, layers):
-    return target.read(tokens, jnp.arange(len(tokens)), layers).reshape(len(tokens), len(layers), -1)
+    return read(target, tokens, jnp.arange(len(tokens)), layers).reshape(len(tokens), len(layers), -1)
 
 
 def assert_captured(target, folder, prompts, outs, cap=None):

@@ -1,15 +1,20 @@
+import dataclasses
 import math
 import re
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh
 
 import dflash_jax as dj
 from dflash_jax import decoding
+from dflash_jax.attention import KVCache
 from dflash_jax.drafters import load_drafter
 from dflash_jax.models import load_target
-from dflash_jax.models.decoder_files import decoder_tensors
+from dflash_jax.models.decoder import Decoder
+from dflash_jax.models.decoder_files import decoder_options, decoder_tensors
+from dflash_jax.sharding import AXIS
 from tests import tiny, tiny_v4
 from tests.doubles import Follower, greedy
 
@@ -54,9 +59,42 @@ def test_each_device_holds_only_its_part(folders):
     leaves = jax.tree.leaves((target, drafter, decoding.Caches.empty(target, drafter, 4)))
     assert all(len(leaf.devices()) == 2 for leaf in leaves)
     assert all(2 * leaf.addressable_shards[0].data.size == leaf.size for leaf in leaves if leaf.size > 200)
-    stored = tiny.weights(BIASED)
-    for name, tensor in decoder_tensors(target.decoder).items():
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_a_divided_decoder_is_written_as_it_was_read(folders, devices):
+    decoder, stored = load_target(folders["target"], dtype="float32", mesh=mesh(devices)).decoder, tiny.weights(BIASED)
+    assert decoder_options(decoder.config)["num_key_value_heads"] == 2
+    for name, tensor in decoder_tensors(decoder).items():
         np.testing.assert_array_equal(tensor, stored[f"model.{name}"])
+
+
+def test_a_divided_round_lowers_for_cuda(folders):
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    h100s = AbstractMesh((2,), (AXIS,), (jax.sharding.AxisType.Auto,), abstract_device=h100)
+
+    def moved(node):
+        if isinstance(node, KVCache):
+            return jax.tree.map(moved, node.replace(mesh=h100s))
+        if isinstance(node, Decoder):
+            return jax.tree.map(moved, node.replace(config=dataclasses.replace(node.config, mesh=h100s)))
+        return jax.ShapeDtypeStruct(node.shape, node.dtype, sharding=jax.NamedSharding(h100s, jax.P()))
+
+    target = load_target(folders["target"], dtype="bfloat16", mesh=mesh(2))
+    models = target, load_drafter(folders["dflash"], target)
+    inputs = *models, decoding.DecodeState.create(*models, PROMPTS[:1], PARAMS[0])
+    inputs = jax.tree.map(moved, inputs, is_leaf=lambda node: isinstance(node, KVCache | Decoder))
+    with jax.sharding.use_abstract_mesh(h100s):
+        text = jax.jit(decoding.step).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert all(name in text for name in ("all_reduce", "xla.gpu.triton", "paged_attention", "write_pages"))
+
+
+def test_another_drafter_keeps_the_mesh_but_no_tree_that_it_cannot_fill(folders):
+    engine = dj.Engine.from_pretrained(folders["target"], mesh=mesh(2), tree=4, **SIZES)
+    assert engine.with_drafter(folders["dflash"]).drafter.decoder.config.mesh == engine.mesh
+    assert (engine.with_drafter("ngram").tree, engine.with_drafter(None).tree) == (4, "auto")
+    with pytest.raises(ValueError, match="cannot take mesh"):
+        engine.with_drafter(None, mesh=None)
 
 
 def test_a_round_under_the_callers_jit_moves_only_rows_and_logits(folders):

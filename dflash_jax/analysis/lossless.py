@@ -20,7 +20,6 @@ ROUNDING = 1e-4
 _COARSE_ROUNDING = 0.5
 # With fewer, the distribution could drift by more than a tenth and pass.
 _LEAST_SAMPLED = 500
-_BATCH = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,11 +88,10 @@ def check_lossless(
             takes the drafter's own proposal.
         prompts: Raw texts, id lists or conversations.
         params: None takes the model's own. Prompt i takes the seed plus i.
-        batch: How many prompts run together. Default: up to 8.
+        batch: How many prompts run together. Default: up to 8, as many as the device's pool holds.
         negative_prompt: For guidance: what every prompt is steered away from.
         **options: For the chat template.
     """
-    batch = min(engine.limits.max_batch, _BATCH) if batch is None else batch
     workload = Workload.create(engine, prompts, params, batch, negative_prompt, options)
     if not has_drafts(engine):
         raise ValueError("this engine verifies no drafts, so there is nothing to compare; give it a drafter")

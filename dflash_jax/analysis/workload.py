@@ -13,6 +13,8 @@ from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.text import Conversation
 from dflash_jax.sampling import SamplingParams
 
+_MOST_BY_DEFAULT = 8
+
 
 def consecutive_seeds(params: SamplingParams, count: int) -> list[SamplingParams]:
     """With one seed, repeated prompts would give copies rather than samples."""
@@ -60,11 +62,11 @@ class Workload:
         engine: Engine,
         prompts: Sequence[Prompt | Conversation],
         params: SamplingParams | None,
-        size: int,
+        size: int | None,
         negative_prompt: Prompt | Conversation | None,
         options: Mapping[str, Any],
     ) -> Self:
-        """Raises for anything that `engine` could not run in batches of `size`."""
+        """Raises for anything that `engine` could not run in batches of `size`. None is as many as fit, up to 8."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized) or not len(prompts):
             raise ValueError(f"prompts must be a list with at least one prompt, not {str(prompts)[:60]!r}")
         params = SamplingParams.from_generation_config(engine.generation_config) if params is None else params
@@ -72,7 +74,7 @@ class Workload:
             raise ValueError(f"params must be one SamplingParams, not a {type(params).__name__}")
         if params.max_new_tokens < 2:
             raise ValueError("max_new_tokens must be at least 2: prefill gives the first token, and rounds the rest")
-        if checks.integer("batch", size, 1) > engine.limits.max_batch:
+        if size is not None and checks.integer("batch", size, 1) > engine.limits.max_batch:
             raise ValueError(f"batch={size} exceeds the engine's max_batch={engine.limits.max_batch}")
 
         def encode(place: str, prompt: Prompt | Conversation) -> Sequence[int]:
@@ -85,13 +87,15 @@ class Workload:
         engine.generate(encoded, params, negative_prompts=[negative] * len(encoded), cancelled=lambda: True)
 
         each = consecutive_seeds(params.seeded(), len(encoded))
-        starts = range(0, len(encoded), size)
-        workload = cls(each[0], [Batch(at, encoded[at : at + size], each[at : at + size], negative) for at in starts])
-        # The engine would split a batch that its pool cannot hold, and the figures would be a smaller batch's.
-        page_size = engine.limits.page_size
-        if (needed := workload.kv_tokens(page_size)) > (capacity := engine.limits.pages * page_size):
-            raise ValueError(f"batch={size} needs kv_tokens={needed} for these prompts, not {capacity}")
-        return workload
+        limits = engine.limits
+        for rows in [size] if size else range(min(limits.max_batch, _MOST_BY_DEFAULT), 0, -1):
+            starts = range(0, len(encoded), rows)
+            batches = [Batch(at, encoded[at : at + rows], each[at : at + rows], negative) for at in starts]
+            workload, capacity = cls(each[0], batches), limits.pages * limits.page_size
+            # The engine would split a batch that its pool cannot hold, and the figures would be a smaller batch's.
+            if (needed := workload.kv_tokens(limits.page_size)) <= capacity:
+                return workload
+        raise ValueError(f"batch={rows} needs kv_tokens={needed} for these prompts, not {capacity}")
 
     def kv_tokens(self, page_size: int) -> int:
         return max(batch.kv_tokens(page_size) for batch in self.batches)

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
+from dflash_jax.cli.cluster_flags import ClusterFlags
 from dflash_jax.sampling import CoinRule, accept_equal
-from dflash_jax.sharding import first_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class EngineFlags:
             "drafter": None if self.drafter.lower() == "none" else self.drafter,
             "tree": None if self.tree == "none" else self.tree,
             "pack": self.pack,
-            "mesh": first_devices(self.devices),
+            "mesh": ClusterFlags(self.devices).mesh(),
             "prefix_cache": None if self.prefix_cache else False,
             "accept_rule": self.coin_rule if self.accept_rule == "coin" else accept_equal,
             **{name: getattr(self, name) for name in optional if getattr(self, name) is not None},

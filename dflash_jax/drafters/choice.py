@@ -16,18 +16,20 @@ from pallas_kernels import Implementation
 def choose_drafter(
     option: Source | Drafter | None,
     target: Target,
-    model: Source | Checkpoint,
+    checkpoint: Checkpoint | None,
     fingerprint: Callable[[], str],
     implementation: Implementation,
 ) -> Drafter | None:
-    """`target` came from `model`. Its `fingerprint` is a program to compile, so that is asked for last."""
+    """`target` came from `checkpoint`. Its `fingerprint` is a program to compile, so that is asked for last."""
     if option == "auto":
         suits = target.embedding.shape == bundled.EMBEDDING_SHAPE and fingerprint() == bundled.FINGERPRINT
         option = bundled.FOLDER if suits else "ngram"
     if option == "ngram":
         return NGram()
     if option == "mtp":
-        return load_mtp(model, target)
+        if checkpoint is None:
+            raise ValueError("drafter='mtp' needs an engine from from_pretrained; pass load_mtp(model, target) instead")
+        return load_mtp(checkpoint, target)
     if isinstance(option, str | os.PathLike):
         return load_drafter(option, target, implementation=implementation)
     return option

@@ -17,11 +17,12 @@ from dflash_jax.drafters import Drafter
 from dflash_jax.drafters.choice import choose_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
+from dflash_jax.engine.completion import Completion
 from dflash_jax.engine.intake import Intake, Negatives, Params, Prompt
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import TreeOption
 from dflash_jax.engine.recorder import Recorder
-from dflash_jax.engine.request import Completion, Request
+from dflash_jax.engine.request import Request
 from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
@@ -108,6 +109,7 @@ class Engine:
             raise ValueError(f"{type(target).__name__} verifies only chains; use tree='auto' or None, not {tree}")
         drafter.check(target)
         self.name = name
+        self._checkpoint: Checkpoint | None = None
         if quantize:  # It stays the same model.
             self.fingerprint = fingerprint(target)
         target = quantize_target(target) if quantize else pack_target(target) if pack else target
@@ -181,17 +183,27 @@ class Engine:
             "tokenizer": None if "tokenizer" in options else Tokenizer.load(checkpoint.folder),
             "generation_config": checkpoint.generation_config(),
         }
-        return cls(target, drafter, implementation=implementation, **files | options)
+        engine = cls(target, drafter, implementation=implementation, **files | options)
+        engine._checkpoint = checkpoint
+        return engine
 
     def with_drafter(self, drafter: Source | Drafter | None, **options: Any) -> Self:
         """A second engine on this one's weights and options, with a drafter as for `from_pretrained`.
 
         `options` replace this engine's. Each of the two has its own KV pool, and can be closed alone.
         """
+        if forms := options.keys() & {"dtype", "mesh", "quantize", "pack"}:
+            raise ValueError(f"with_drafter shares this engine's weights, so it cannot take {forms.pop()}")
         files = {"name": self.name, "tokenizer": self.tokenizer, "generation_config": self.generation_config}
-        options = files | self._options | options
-        drafter = choose_drafter(drafter, self.target, self.name, lambda: self.fingerprint, options["implementation"])
-        engine = type(self)(self.target, drafter, **options)
+        options = files | self._options | ({"tree": "auto"} if drafter is None else {}) | options
+        target, implementation = self.target, options["implementation"]
+        drafter = choose_drafter(drafter, target, self._checkpoint, lambda: self.fingerprint, implementation)
+        # A pool's default size is a share of the free memory, so no earlier one may be left waiting for its own.
+        if options["kv_tokens"] is None:
+            self._runner.allocate()
+        engine = type(self)(target, drafter, **options)
+        engine._runner.allocate()
+        engine._checkpoint = self._checkpoint
         if "fingerprint" in vars(self):  # A quantized target no longer has the weights to work it out from.
             engine.fingerprint = self.fingerprint
         return engine

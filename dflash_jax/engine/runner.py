@@ -109,6 +109,11 @@ class Runner:
                 for scheduler in offloaded:
                     scheduler.warmup(like, batch, prompt_length)
 
+    def allocate(self) -> None:
+        """Makes the device's pool now rather than at its first use."""
+        with self.lock:
+            jax.block_until_ready(self._open()[0].batch.pools)
+
     def stats(self) -> Stats:
         with self._changing():
             counts = [

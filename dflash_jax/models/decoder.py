@@ -35,6 +35,7 @@ class DecoderConfig:
     windows: tuple[int | None, ...]  # One for each layer.
     implementation: Implementation = None
     mesh: Mesh | None = None  # Its devices divide the heads, the MLP's width and the vocabulary among them.
+    kv_copies: int = 1  # How many of `kv_heads` stand for each of the checkpoint's.
 
     def on(self, mesh: Mesh | None) -> Self:
         """Where the devices outnumber the KV heads, each keeps a copy of the one that it needs."""
@@ -49,7 +50,8 @@ class DecoderConfig:
                 f"{self.hidden_size} and an MLP of {self.mlp_size}; "
                 f"the mesh can have {', '.join(map(str, filter(divides, range(1, self.heads + 1))))}"
             )
-        return dataclasses.replace(self, kv_heads=max(self.kv_heads, count), mesh=mesh)
+        copies = max(count // self.kv_heads, 1)
+        return dataclasses.replace(self, kv_heads=self.kv_heads * copies, kv_copies=copies, mesh=mesh)
 
 
 class Projection(struct.PyTreeNode):
@@ -161,10 +163,8 @@ class Decoder(struct.PyTreeNode):
             return table.at[ids].get(mode="clip")
 
         def total(own: Array, ids: Array) -> Array:
-            rows = own.at[ids - lax.axis_index(AXIS) * len(own)].get(
-                mode="fill", fill_value=0, wrap_negative_indices=False
-            )
-            return lax.psum(rows, AXIS)
+            rows = own.at[ids - lax.axis_index(AXIS) * len(own)]
+            return lax.psum(rows.get(mode="fill", fill_value=0, wrap_negative_indices=False), AXIS)
 
         return across(mesh, total, (0, None), None)(table, jnp.clip(ids, 0, len(table) - 1))
 

@@ -140,7 +140,7 @@ def decoder_options(config: DecoderConfig) -> dict[str, Any]:
         "intermediate_size": config.mlp_size,
         "num_hidden_layers": len(config.windows),
         "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
+        "num_key_value_heads": config.kv_heads // config.kv_copies,
         "head_dim": config.head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": config.eps,
@@ -161,7 +161,8 @@ def decoder_tensors(decoder: Decoder) -> dict[str, Array]:
             cuts = list(itertools.accumulate(shares.values()))
             parts = jnp.split(rows.reshape(groups, cuts.pop(), -1, *rest), cuts, axis=1)
             for name, part in zip(shares, parts, strict=True):
-                tensors[f"{module}.{name}_proj.{kind}"] = part.reshape(-1, *rest)
+                copies = config.kv_copies if name in ("k", "v") else 1
+                tensors[f"{module}.{name}_proj.{kind}"] = part[::copies].reshape(-1, *rest)
 
     for index, layer in enumerate(decoder.layers):
         name = f"layers.{index}"

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Float32, Int32
 from dflash_jax.attention import HostKVCache, KVCache, PageTable
 from dflash_jax.models.decoder import Decoder, Projection, convert_weights
 from dflash_jax.models.target import Pending, Target, tapped
-from pallas_kernels import Weight, span_attention, weights
+from pallas_kernels import Weight, weights
 
 # A smaller matrix takes no time to read, and packing it would cost a launch.
 _LEAST_PACKED = 2**21
@@ -73,20 +73,6 @@ class Llama(struct.PyTreeNode):
         embedded = self.decoder.embed(self.embedding, tokens)
         outputs, new_rows = self.decoder(embedded, table.lengths[:, None] + depths, attend)
         return Pending(outputs[-1], tapped(embedded, outputs, taps), new_rows if written is None else written)
-
-    def read(
-        self, tokens: Int32[Array, " rows"], positions: Int32[Array, " rows"], taps: tuple[int, ...]
-    ) -> Float[Array, "rows taps_times_hidden"]:
-        """The taps of whole texts that lie end to end, each from position 0. It needs no cache."""
-        config, ends = self.decoder.config, jnp.arange(len(tokens)) + 1
-
-        def attend(layer: int, *qkv: Array) -> Array:
-            (queries,), (keys,), (values,) = qkv
-            spans = jnp.array([[ends - jnp.minimum(positions + 1, config.windows[layer] or len(tokens)), ends]])
-            return span_attention(queries, keys, values, spans, implementation=config.implementation)
-
-        embedded = self.decoder.embed(self.embedding, tokens[None])
-        return tapped(embedded, self.decoder(embedded, positions[None], attend)[0], taps)[0]
 
     def logits(self, hidden: Float[Array, "*rows hidden"], head: Weight | None = None) -> Float32[Array, "*rows vocab"]:
         return self.decoder.logits(hidden, self.head if head is None else head)

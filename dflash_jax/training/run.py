@@ -20,6 +20,7 @@ from dflash_jax.drafters.export import FILES, drafter_config
 from dflash_jax.engine import Engine
 from dflash_jax.models import Llama
 from dflash_jax.models.checkpoint import Source, read_json
+from dflash_jax.sharding import check_no_other
 from dflash_jax.training import data, devices
 from dflash_jax.training.answers import Answerer
 from dflash_jax.training.data import Prompts
@@ -101,6 +102,7 @@ def train(
         **recipe: Any field of `Recipe`, such as `minutes` or `steps`.
     """
     started, mesh = time.monotonic(), devices.flattened(mesh)
+    check_no_other(mesh)
     with Team(mesh) as team, RunFolder(out, team) as folder:
         plan, progress = Recipe(**recipe), progress if team.leads else False
         asked, evaluated = data.by_place("prompts", prompts), data.by_place("eval_prompts", eval_prompts)
@@ -151,6 +153,8 @@ def train(
         if plan.answers:  # A run that was stopped may have asked for more.
             records = records[: plan.answers]
         texts, held_out = data.split(records, data.stored_answers(folder.path / data.HELD_OUT), sizes)
+        # A network's file system may show one process an older folder.
+        team.check_same(texts=len(texts), held_out=len(held_out), held_out_tokens=int(held_out.lengths.sum()))
         folder.fix_data(stored.shards if stored else map(Shard, shard_paths(folder.path / data.ANSWERS)))
 
         programs.wait()
