@@ -13,13 +13,26 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 AXIS = "tensor"
 
 
-def line_of(mesh: Mesh) -> Mesh:
-    """The user's devices along `AXIS`, with shardings left out of types so that a drafter can ignore them."""
+def flattened(mesh: Mesh | None) -> Mesh | None:
+    """All of its devices along `AXIS`, with shardings left out of types so that a drafter can ignore them."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
+    if not mesh.local_devices:
+        raise ValueError(f"the mesh has no device of process {jax.process_index()}")
+    return Mesh(mesh.devices.ravel(), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def line_of(mesh: Mesh | None) -> Mesh | None:
+    """`flattened`, for a mesh that generation can use."""
+    if mesh is None:
+        return None
     if not isinstance(mesh, Mesh) or mesh.size not in mesh.axis_sizes:
         raise ValueError(f"mesh must be a jax.sharding.Mesh with all of its devices on one axis, not {mesh!r}")
     if mesh.is_multi_process:
         raise ValueError("generation needs a mesh of this process's own devices; use jax.local_devices()")
-    return Mesh(mesh.devices.ravel(), (AXIS,), axis_types=(AxisType.Auto,))
+    return flattened(mesh)
 
 
 def check_no_other(mesh: Mesh | None) -> None:

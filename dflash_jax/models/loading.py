@@ -46,7 +46,7 @@ def load_target(
             f"use one of {', '.join(_ARCHITECTURES.values())}"
         )
     if family != "deepseek_v4":
-        return read_llama(checkpoint, jnp.dtype(dtype), implementation, None if mesh is None else line_of(mesh))
+        return read_llama(checkpoint, jnp.dtype(dtype), implementation, line_of(mesh))
     if mesh is not None:
         raise ValueError("mesh is not supported for DeepSeek-V4, only for Llama, Qwen2 and Qwen3")
     return read_deepseek(checkpoint, jnp.dtype(dtype), implementation)

@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float32, Int32, UInt8
 
 from dflash_jax.capture import Record
+from dflash_jax.sharding import flattened
 from dflash_jax.training import devices
 
 _READERS = 4
@@ -42,7 +43,7 @@ class Batch(struct.PyTreeNode):
 
     def divided(self, mesh: Mesh | None) -> Self:
         """Among all of the mesh's devices. Each of its processes must give the same whole batch."""
-        mesh = devices.flattened(mesh)
+        mesh = flattened(mesh)
         devices.check_divisible(mesh, rows=len(self.tokens), anchors=len(self.anchors))
         return devices.put(self.replace(mesh=mesh), mesh, 0)
 

@@ -7,20 +7,9 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
-from dflash_jax.sharding import AXIS, along, device_count
-
-
-def flattened(mesh: Mesh | None) -> Mesh | None:
-    """All of its devices along `AXIS`, whatever axes the user gave them."""
-    if mesh is None:
-        return None
-    if not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}")
-    if not mesh.local_devices:
-        raise ValueError(f"the mesh has no device of process {jax.process_index()}")
-    return Mesh(mesh.devices.ravel(), (AXIS,), axis_types=(AxisType.Auto,))
+from dflash_jax.sharding import AXIS, along, device_count, flattened
 
 
 def check_divisible(mesh: Mesh | None, **sizes: int) -> None:

@@ -20,7 +20,7 @@ from dflash_jax.drafters.export import FILES, drafter_config
 from dflash_jax.engine import Engine
 from dflash_jax.models import Llama
 from dflash_jax.models.checkpoint import Source, read_json
-from dflash_jax.sharding import check_no_other
+from dflash_jax.sharding import check_no_other, flattened
 from dflash_jax.training import data, devices
 from dflash_jax.training.answers import Answerer
 from dflash_jax.training.data import Prompts
@@ -101,7 +101,7 @@ def train(
         progress: Whether to show bars. By default a terminal or notebook gets them.
         **recipe: Any field of `Recipe`, such as `minutes` or `steps`.
     """
-    started, mesh = time.monotonic(), devices.flattened(mesh)
+    started, mesh = time.monotonic(), flattened(mesh)
     check_no_other(mesh)
     with Team(mesh) as team, RunFolder(out, team) as folder:
         plan, progress = Recipe(**recipe), progress if team.leads else False
