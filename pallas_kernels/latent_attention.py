@@ -226,7 +226,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, tiles: _Tiles) -> No
 def _choose_tiles(x: _Operands) -> _Tiles:
     batch, new, heads, dim = x.queries.shape
     roomy = x.queries.dtype == jnp.bfloat16 and dim <= 512 and not backend.small_shared_memory()
-    block_heads, keys, stages = (backend.block_size(heads, 64), 64, 2) if roomy else (16, 16, 1)
+    block_heads, keys, stages = (backend.block_size(heads, 64), 32, 3) if roomy else (16, 16, 1)
     channels = backend.block_size(dim, 256)
     most_keys = x.window.ring.shape[2]
     if x.entries is not None:

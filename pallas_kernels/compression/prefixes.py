@@ -12,7 +12,7 @@ from pallas_kernels.backend import Implementation, Ref
 from pallas_kernels.compression.pool import Pool
 from pallas_kernels.compression.stream import Operands, Stream, stacked
 
-_CHANNELS, _WARPS = 128, 4
+_CHANNELS, _WARPS = 256, 4
 # A load cannot pass a store, so a program reads this many rows before it writes their states.
 _ROWS_AT_ONCE = 8
 
