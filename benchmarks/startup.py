@@ -52,7 +52,7 @@ def measure(model, cache, launched):
     models = random_models("4B")
     weights_seconds = time.time() - started
     engine = dj.Engine(*models)
-    engine.generate([list(range(1024))], dj.SamplingParams(max_new_tokens=1))
+    engine.generate([list(range(1024))], dj.SamplingParams(max_new_tokens=2))  # One would need no rounds compiled.
     w.report(f"first token, {cache} cache (s)", time.time() - launched - weights_seconds)
 
     engine.generate([list(range(8192))], dj.SamplingParams(max_new_tokens=100))

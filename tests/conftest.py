@@ -13,8 +13,12 @@ import tokenizers
 import transformers
 
 from dflash_jax.drafters import load_drafter
+from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
+from pallas_kernels import product
+from pallas_kernels.sampling import draw
 from tests import tiny
+from tests.sorted_cuts import cuts_by_sorting
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes millions of objects that last, and little garbage.
@@ -68,6 +72,22 @@ def free_programs():
     if CPU_ONLY:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_to_compile(request):
+    """Two of the CPU's ways to run fast are a quarter of each program, so most files take plain equivalents."""
+    with pytest.MonkeyPatch.context() as patch:
+        if CPU_ONLY and not request.node.get_closest_marker("as_shipped"):
+            patch.setattr(draw, "reference_cuts", cuts_by_sorting)
+            patch.setattr(product, "_CPU_FEW_ROWS", 0)
+        yield
+
+
+@pytest.fixture
+def one_tree_size(monkeypatch):
+    """`tree="auto"` compiles a program for each size that it may choose."""
+    monkeypatch.setattr(Plan, "_node_counts", lambda self, sequences, most: [most if most <= 16 else 4])
 
 
 @pytest.fixture(params=["xla", "triton"])

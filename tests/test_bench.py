@@ -10,6 +10,8 @@ from dflash_jax.analysis import BenchReport, Measurement, bench
 from dflash_jax.analysis.bench_report import Call
 from tests.doubles import COUNTER, Follower, Table, greedy
 
+pytestmark = pytest.mark.usefixtures("one_tree_size")
+
 OPTIONS = {"tree": None, "max_batch": 2, "kv_tokens": 512}
 
 

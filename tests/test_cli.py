@@ -14,6 +14,8 @@ from dflash_jax import cli
 from dflash_jax.cli.sampling_flags import SamplingFlags
 from dflash_jax.engine.prompts import read_prompts
 
+pytestmark = pytest.mark.usefixtures("one_tree_size")
+
 MESSAGES = [{"role": "user", "content": "b"}]
 
 

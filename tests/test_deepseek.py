@@ -51,7 +51,10 @@ def logits_in_pieces(target, size, drafted=False):
     return np.concatenate(pieces)
 
 
-@pytest.mark.parametrize("size, drafted", [(300, False), (67, False), (7, True)])
+@pytest.mark.parametrize(
+    "implementation, size, drafted",
+    [("xla", 300, False), ("xla", 67, False), ("xla", 7, True), ("triton", 67, False), ("triton", 7, True)],
+)
 def test_logits_match_transformers(folder, golden, implementation, size, drafted):
     target = load_target(folder, dtype="float32", implementation=implementation)
     np.testing.assert_allclose(logits_in_pieces(target, size, drafted), golden["logits"], rtol=0, atol=1e-4)

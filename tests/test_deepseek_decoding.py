@@ -102,14 +102,16 @@ def test_preempted_and_guided_requests_keep_their_own_slots(rigged, plain):
 
 
 def test_pure_functions_take_one_branch_of_a_tree_and_fail_a_row_that_leaves_it(target, prefilled, plain):
-    drafter = Babbler(6)
-    state = decoding.DecodeState.create(target, drafter, PROMPTS[:2], PARAMS[:2])
-    assert jax.jit(decoding.run)(target, drafter, state).outputs() == plain[:2]
-
+    drafter = Babbler(4)
     for state, out in zip(prefilled, plain, strict=True):
-        tree = dj.Tree(jnp.array([[out[0], out[1] + 1, out[1]]]), jnp.zeros((1, 3), int))
+        tree = dj.Tree(jnp.array([[out[0], out[1] + 1, out[1], 0]]), jnp.zeros((1, 4), int))
         _, verdict = jax.jit(decoding.verify)(target, drafter, state, tree)
         assert verdict.status.tolist() == [Status.NOT_FINITE]
+        for _ in range(39):
+            state, _ = jax.jit(decoding.verify)(
+                target, drafter, state, jax.jit(decoding.propose)(target, drafter, state)
+            )
+        assert state.outputs() == [out]
     with pytest.raises(ValueError, match="2 sequences need as many slots"):
         caches = decoding.Caches.empty(target, drafter, 8)
         decoding.DecodeState.create(target, drafter, PROMPTS[:2], PARAMS[:2], caches=caches)

@@ -9,7 +9,6 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
-import numpy as np
 import pytest
 import tokenizers
 import transformers
@@ -18,8 +17,6 @@ import tyro
 import dflash_jax as dj
 from dflash_jax import cli
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.plan import Plan
-from pallas_kernels.sampling import draw
 from tests import tiny, tiny_v4
 
 ROOT = Path(__file__).parent.parent
@@ -92,19 +89,14 @@ def reader(hub, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def few_programs(monkeypatch):
-    """Compiling is nearly all of the cost, so engines get one node count and the same sizes, and share programs.
-
-    Filters keep every token, because the search for their cut, which test_draws.py checks, is a third of a program.
-    """
+def few_programs(monkeypatch, one_tree_size):
+    """Compiling is nearly all of the cost, so engines get the same sizes, and share programs."""
 
     def choose(*models, choose=Limits.choose, **sizes):
         pool = {} if sizes.get("offload") else {"kv_tokens": None}
         return choose(*models, **sizes | pool | {"max_batch": 1, "max_context": None})
 
     monkeypatch.setattr(Limits, "choose", choose)
-    monkeypatch.setattr(Plan, "_node_counts", lambda self, sequences, most: [min(most, 2)])
-    monkeypatch.setattr(draw, "reference_cuts", lambda scores, filters: np.full(scores.shape[:-1], -np.inf, "float32"))
 
 
 @pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks(page, "python")])

@@ -12,6 +12,8 @@ from dflash_jax.sampling import Choices, SamplerState, Status
 from pallas_kernels.backend import on_gpu
 from pallas_kernels.sampling import Noise
 
+pytestmark = pytest.mark.as_shipped
+
 
 @jax.jit(static_argnums=2)
 def _draw_many(logits, state, count):

@@ -8,6 +8,8 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.drafters import NGram
 
+pytestmark = pytest.mark.usefixtures("one_tree_size")
+
 SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "n": {"type": "integer", "minimum": 10, "maximum": 99}},

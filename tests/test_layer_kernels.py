@@ -9,6 +9,8 @@ from pallas_kernels import Int8, Packed, add_and_norm, convolve, linear, linear_
 from pallas_kernels.backend import on_gpu
 from tests.doubles import relative_error
 
+pytestmark = pytest.mark.as_shipped
+
 TOLERANCE = {"float32": 2e-6, "bfloat16": 1e-2}
 
 

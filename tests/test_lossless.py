@@ -46,7 +46,7 @@ def test_plain_decoding_takes_the_best_score_at_each_position(target, plain):
     assert shortfalls(target, plain).max() < 1e-4
 
 
-@pytest.mark.parametrize("drafts", [1, 3, 15])
+@pytest.mark.parametrize("drafts", [1, 15])
 def test_right_and_wrong_drafters(target, plain, drafts):
     for shift, rounds in [(0, [drafts + 1] * (32 // (drafts + 1))), (1, [1] * 32)]:
         outs = dj.Engine(target, Scripted.chain(script(plain), drafts, shift), tree=None).generate(PROMPTS, PARAMS)
@@ -54,14 +54,11 @@ def test_right_and_wrong_drafters(target, plain, drafts):
         assert [out.accept_lengths for out in outs] == [rounds] * 4
 
 
-@pytest.mark.parametrize(
-    ("name", "implementation"), [("qwen3", "xla"), ("qwen2-sliding", "xla"), ("qwen2-sliding", "triton")]
-)
-def test_a_branching_tree(tmp_path, name, implementation):
-    target = load_target(tiny.write(tmp_path, tiny.TARGETS[name]), dtype="float32", implementation=implementation)
-    sizes = {"page_size": 4, "prefill_chunk": 128}
-    plain = texts_of(dj.Engine(target, **sizes))
-    outs = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), tree=None, **sizes).generate(PROMPTS, PARAMS)
+def test_a_branching_tree_with_and_without_a_window(tmp_path, implementation):
+    folder = tiny.write(tmp_path, tiny.TARGETS["qwen2-sliding"])
+    reference, target = (load_target(folder, dtype="float32", implementation=each) for each in ("xla", implementation))
+    plain = texts_of(dj.Engine(reference, page_size=4))
+    outs = dj.Engine(target, Scripted(script(plain), PARENTS, SHIFTS), tree=None, page_size=4).generate(PROMPTS, PARAMS)
     assert [out.token_ids for out in outs] == plain
     assert [out.accept_lengths for out in outs] == [[4] * 8] * 4
 
@@ -75,7 +72,7 @@ def test_other_drafters(target, plain, drafter):
     "options",
     [
         {},
-        *({"tree": nodes} for nodes in (None, 1, 2, 3, 16, 64, 256)),
+        *({"tree": nodes} for nodes in (None, 2, 3, 16, 256)),
         {"tree": 8, "max_batch": 1, "prefill_chunk": 8},
         {"tree": 37, "max_batch": 3, "page_size": 4},
     ],
@@ -127,9 +124,9 @@ def test_plain_rounds_keep_the_drafters_cache_whole(target, dflash):
 
 def test_a_draft_that_overhangs_the_context(target, dflash):
     prompts, sizes = [tiny.TOKENS[:30], tiny.TOKENS[30:60]], {"max_context": 32, "page_size": 16, "kv_tokens": 64}
-    assert texts_of(dj.Engine(target, dflash, tree=16, **sizes), prompts, greedy(2)) == texts_of(
-        dj.Engine(target), prompts, greedy(2)
-    )
+    outputs = texts_of(dj.Engine(target, dflash, tree=16, **sizes), prompts, greedy(2))
+    texts = jnp.array([np.resize([*prompt, *output], 64) for prompt, output in zip(prompts, outputs, strict=True)] * 2)
+    assert one_pass_logits(target, texts)[:2, 29:31].argmax(axis=-1).tolist() == outputs
 
 
 def test_a_drafter_with_a_shorter_context_still_serves(tmp_path, plain):

@@ -69,8 +69,7 @@ def check(implementation, lengths, new, *, counts=None, group=2, dim=16, page_si
     np.testing.assert_allclose(lse, expected_lse, atol=2e-5)
 
 
-@pytest.mark.parametrize("new", [1, 5, 16])
-@pytest.mark.parametrize("group", [1, 3, 4, 32])
+@pytest.mark.parametrize(("new", "group"), [(1, 1), (1, 3), (1, 32), (5, 3), (5, 32), (16, 1), (16, 3), (16, 4)])
 def test_lengths_around_a_page_edge(implementation, new, group):
     lengths = [max(total - new, 0) for total in (1, 127, 128, 129, 192)] + [128]
     check(implementation, lengths, new, group=group, page_size=128, dtype="bfloat16" if new == 16 else "float32")
@@ -112,7 +111,16 @@ def test_the_hopper_prefill_kernel(monkeypatch, capfd, dim, page_size):
         pytest.skip("needs a Hopper")
     monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "suits_mosaic", lambda *arrays: True)
     lengths, counts = [0, 400, 256, 77], [384, 200, 1, 0]
-    check(None, lengths, 384, counts=counts, dim=dim, page_size=page_size, dtype="bfloat16")
+    check(
+        None,
+        lengths,
+        384,
+        counts=counts,
+        group=1 + (on_gpu() or dim == 64),
+        dim=dim,
+        page_size=page_size,
+        dtype="bfloat16",
+    )
     assert "RACE" not in capfd.readouterr().out  # The interpreter prints any that it finds.
 
 

@@ -13,8 +13,11 @@ import numpy as np
 import pytest
 
 import dflash_jax as dj
+from dflash_jax.drafters import load_drafter
 from dflash_jax.engine import costs, scheduler
 from dflash_jax.engine.pages import Lease, Pages
+from dflash_jax.models import load_target
+from tests import tiny
 from tests.doubles import COUNTER, Follower, greedy, one_pass_logits
 
 
@@ -62,6 +65,18 @@ def mixed_requests(rng, count):
         yield prompt, params, stems[rng.integers(1, 4)] if n % 11 == 0 else None
 
 
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """With fewer than two layers, a page would not depend on the text before it."""
+    return load_target(tiny.write(tmp_path_factory.mktemp("target"), tiny.LLAMA), dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def dflash(tmp_path_factory, target):
+    sizes = {"num_hidden_layers": 1, "num_target_layers": 2}
+    return load_drafter(tiny.write(tmp_path_factory.mktemp("drafter"), tiny.DRAFTER | sizes), target)
+
+
 @pytest.mark.parametrize("schedule", [True], indirect=True)
 def test_thousands_of_mixed_requests_on_a_tiny_pool(schedule, target, dflash, caplog):
     rng = np.random.default_rng(0)
@@ -89,7 +104,7 @@ def test_thousands_of_mixed_requests_on_a_tiny_pool(schedule, target, dflash, ca
     events = *reasons.values(), engine.stats().preemptions, sum(out.cached_tokens > 0 for out in outs), len(offloaded)
     print("stress:", reasons, "preemptions, prefix hits, offloaded:", events[3:])
     assert (len(reasons), min(events) >= 10) == (3, True)
-    solo = dj.Engine(target, max_batch=1, prefix_cache=False)
+    solo = dj.Engine(target, max_batch=1, max_context=64, prefill_chunk=40, prefix_cache=False)
     for (prompt, params, negative), out in zip(work, outs, strict=True):
         [alone] = solo.generate([prompt], params, negative_prompts=[negative])
         assert out.token_ids == alone.token_ids[: len(out.token_ids) if out.finish_reason == "cancelled" else None]
@@ -97,7 +112,7 @@ def test_thousands_of_mixed_requests_on_a_tiny_pool(schedule, target, dflash, ca
 
 
 def test_a_request_joins_and_leaves_while_another_runs(schedule):
-    engine = dj.Engine(COUNTER, Follower(2))
+    engine = dj.Engine(COUNTER, Follower(2), tree=None)
     long = engine.submit([0], greedy(900))
     for _ in range(3):
         engine.step()
@@ -125,7 +140,7 @@ def test_a_long_prompt_stalls_neither_a_running_request_nor_a_later_short_one(sc
 
 
 def test_pages_are_taken_on_demand_and_a_preempted_request_resumes(schedule):
-    engine = dj.Engine(COUNTER, Follower(2), page_size=4, kv_tokens=400)
+    engine = dj.Engine(COUNTER, Follower(2), tree=None, page_size=4, kv_tokens=400)
     requests = [engine.submit([n], greedy(300)) for n in range(4)]
     engine.step()
     assert engine.stats().running == 4
@@ -151,7 +166,7 @@ def test_a_prefix_hit_leaves_the_drafts_unchanged(target, dflash):
         jax.debug.callback(lambda tokens: drafts.append(tokens.tolist()), tree.tokens)
         return dj.sampling.accept_equal(tree, choices)
 
-    engine, prompt = dj.Engine(target, dflash, tree=8, accept_rule=spy, page_size=4), list(range(1, 31))
+    engine, prompt = dj.Engine(target, dflash, tree=6, accept_rule=spy, page_size=4), list(range(1, 31))
 
     def run(prompt):
         [out] = engine.generate([prompt], greedy(12))
@@ -333,6 +348,12 @@ def test_bad_calls_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_call_for_one_token_compiles_no_rounds(caplog):
+    with jax.log_compiles():
+        assert dj.Engine(COUNTER).generate([[0]], greedy(1))[0].token_ids == [1]
+    assert ("prefill" in caplog.text, "rounds" in caplog.text) == (True, False)
 
 
 def test_the_progress_bar_counts_prompts(capsys):

@@ -8,7 +8,11 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.sampling import Choices, SamplerState, pack_bits
 from pallas_kernels.backend import on_gpu
+from pallas_kernels.sampling.cut import reference_cuts
 from tests import oracle
+from tests.sorted_cuts import cuts_by_sorting
+
+pytestmark = pytest.mark.as_shipped
 
 ROWS = {
     "normal": lambda random, size: random.normal(0, 3, size),
@@ -86,6 +90,14 @@ def test_every_node_matches_the_oracle(vocab_size, nodes, dtype, trials, impleme
                     paths.append([*paths[parents[row, node]], drafts[row, node]])
                 inputs = logits[row, node], params[row], prompts[row], paths[node], allowed[row, node]
                 check(*inputs, *(result[row, node] for result in results), place=(trial, name, node, params[row]))
+
+
+def test_the_other_files_stand_in_for_the_search_keeps_the_same_tokens():
+    random = np.random.default_rng(0)
+    scores = np.array([[row(random, 300) for row in ROWS.values()] for _ in range(64)], np.float32)
+    filters = SamplerState.create([[0]] * 64, [random_params(random, 300) for _ in scores], 300).settings.filters
+    kept = (scores >= jax.jit(cuts)(scores, filters)[..., None] for cuts in (cuts_by_sorting, reference_cuts))
+    np.testing.assert_array_equal(*kept)
 
 
 def check(logits, params, prompt, output, allowed, token, probs, logprob, noise, place):

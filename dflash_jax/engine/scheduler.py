@@ -138,7 +138,8 @@ class Scheduler:
                 return
             jobs, rows, chunk = self._next_pass(readers)
             joining = [job for job in jobs if job.ends_prefill(chunk)]
-            self.batch.prefill(jobs, rows, chunk, self._pacer.stages)
+            needs_rounds = any(job.request.params.max_new_tokens > 1 for job in jobs)
+            self.batch.prefill(jobs, rows, chunk, self._pacer.stages if needs_rounds else ())
             self._steps_since_prefill = 0
             readers[0].passed_over += 1
             for job in jobs:
