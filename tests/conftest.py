@@ -13,6 +13,7 @@ import tokenizers
 import transformers
 
 from dflash_jax.drafters import load_drafter
+from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
 from pallas_kernels import product
@@ -84,10 +85,18 @@ def quick_to_compile(request):
         yield
 
 
-@pytest.fixture
-def one_tree_size(monkeypatch):
-    """`tree="auto"` compiles a program for each size that it may choose."""
-    monkeypatch.setattr(Plan, "_node_counts", lambda self, sequences, most: [most if most <= 16 else 4])
+@pytest.fixture(scope="module")
+def one_shape():
+    """For files that are not about scheduling: an engine takes one size of batch, of prefill and of automatic tree."""
+
+    def lone_prompts(*arguments, together, shapes=Limits.prefill_shapes):
+        return shapes(*arguments, together=False)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Limits, "batch_bucket", lambda limits, requests: min(limits.max_batch, max(requests, 8)))
+        patch.setattr(Limits, "prefill_shapes", lone_prompts)
+        patch.setattr(Plan, "_node_counts", lambda plan, sequences, most: [most if most <= 16 else 4])
+        yield
 
 
 @pytest.fixture(params=["xla", "triton"])

@@ -10,7 +10,7 @@ from dflash_jax.analysis import BenchReport, Measurement, bench
 from dflash_jax.analysis.bench_report import Call
 from tests.doubles import COUNTER, Follower, Table, greedy
 
-pytestmark = pytest.mark.usefixtures("one_tree_size")
+pytestmark = pytest.mark.usefixtures("one_shape")
 
 OPTIONS = {"tree": None, "max_batch": 2, "kv_tokens": 512}
 

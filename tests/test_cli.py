@@ -14,7 +14,7 @@ from dflash_jax import cli
 from dflash_jax.cli.sampling_flags import SamplingFlags
 from dflash_jax.engine.prompts import read_prompts
 
-pytestmark = pytest.mark.usefixtures("one_tree_size")
+pytestmark = pytest.mark.usefixtures("one_shape")
 
 MESSAGES = [{"role": "user", "content": "b"}]
 
@@ -37,6 +37,7 @@ def generate(command):
 
 def test_the_command_prints_text_and_speed_and_keeps_its_programs(chat_model, tmp_path):
     command = [sys.executable, "-m", "dflash_jax.cli", "generate", "hi", "--model", chat_model, "--max-new-tokens", "9"]
+    command += ["--tree", "none"]
     env = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     result = subprocess.run(command, env=env | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, check=True)
     assert result.stdout.strip()

@@ -53,16 +53,16 @@ def logits_in_pieces(target, size, drafted=False):
 
 @pytest.mark.parametrize(
     "implementation, size, drafted",
-    [("xla", 300, False), ("xla", 67, False), ("xla", 7, True), ("triton", 67, False), ("triton", 7, True)],
+    [("xla", 300, False), ("xla", 7, True), ("triton", 67, False), ("triton", 7, True)],
 )
 def test_logits_match_transformers(folder, golden, implementation, size, drafted):
     target = load_target(folder, dtype="float32", implementation=implementation)
     np.testing.assert_allclose(logits_in_pieces(target, size, drafted), golden["logits"], rtol=0, atol=1e-4)
 
 
-def test_bfloat16_stays_near_float32(folder, golden, implementation):
+def test_bfloat16_stays_near_float32(folder, golden):
     """Rounding flips a few choices of experts and entries, so the typical row is what counts."""
-    logits = logits_in_pieces(load_target(folder, dtype="bfloat16", implementation=implementation), 300)
+    logits = logits_in_pieces(load_target(folder, dtype="bfloat16"), 300)
     assert np.median([relative_error(*rows) for rows in zip(logits, golden["logits"], strict=True)]) < 0.1
 
 

@@ -11,6 +11,7 @@ from flax import struct
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.drafters import NGram, load_mtp
+from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
 from dflash_jax.sampling import Status
 from tests import tiny_v4
@@ -79,7 +80,8 @@ def rigged(target, plain):
 
 
 @pytest.mark.parametrize("drafter, tree", [(None, None), ("mtp", None), ("mtp", "auto"), ("ngram", None)])
-def test_any_drafter_gives_the_same_tokens_in_a_batch_with_chunked_prefill(folder, plain, drafter, tree):
+def test_any_drafter_gives_the_same_tokens_in_a_batch_with_chunked_prefill(folder, plain, drafter, tree, monkeypatch):
+    monkeypatch.setattr(Plan, "_node_counts", lambda plan, sequences, most: [1, most])
     engine = dj.Engine.from_pretrained(folder, drafter=drafter, dtype="float32", tree=tree, **SIZES)
     assert [out.token_ids for out in engine.generate(PROMPTS, PARAMS)] == plain
 

@@ -89,7 +89,7 @@ def reader(hub, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def few_programs(monkeypatch, one_tree_size):
+def few_programs(monkeypatch, one_shape):
     """Compiling is nearly all of the cost, so engines get the same sizes, and share programs."""
 
     def choose(*models, choose=Limits.choose, **sizes):

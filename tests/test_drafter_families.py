@@ -17,6 +17,8 @@ from pallas_kernels.best_first import Weights
 from tests import tiny
 from tests.doubles import greedy, prefilled
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 IDS = np.arange(1, 48, 3)
 DSPARK = tiny.weights(tiny.DSPARK)
 W1, W2 = (DSPARK[f"markov_head.markov_w{side}.weight"] for side in (1, 2))

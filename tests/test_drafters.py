@@ -13,6 +13,8 @@ from dflash_jax.models import load_target
 from tests import tiny
 from tests.doubles import greedy, prefilled
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 
 def draft(target, drafter):
     """The drafter's logits and tree at the golden anchor, after a prefill in three chunks."""

@@ -8,7 +8,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.drafters import NGram
 
-pytestmark = pytest.mark.usefixtures("one_tree_size")
+pytestmark = pytest.mark.usefixtures("one_shape")
 
 SCHEMA = {
     "type": "object",

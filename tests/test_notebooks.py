@@ -59,7 +59,7 @@ def kernel(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_it_runs(name, model, kernel, one_tree_size, capsys):
+def test_it_runs(name, model, kernel, one_shape, capsys):
     namespace, pictures = {"__name__": "__main__"}, 0
     for cell in code_cells(name):
         pictures += run("".join(cell["source"]), namespace)

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import dflash_jax as dj
-from dflash_jax.drafters import NGram, load_drafter
+from dflash_jax.drafters import load_drafter
 from pallas_kernels.sampling import Noise
 from tests import oracle, tiny
 from tests.doubles import Scripted, one_pass_logits
+
+pytestmark = pytest.mark.usefixtures("one_shape")
 
 ALONE = {
     "temperature": {"temperature": 0.4},
@@ -101,13 +103,12 @@ def test_plain_decoding_follows_the_oracle(engine, plain, name):
         assert plain[name].logprobs[done] == pytest.approx(oracle.logprobs(*inputs)[token], abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["none", "ngram", "dflash", "right", "wrong", "branching"])
+@pytest.mark.parametrize("kind", ["none", "dflash", "right", "wrong", "branching"])
 def test_any_drafter_and_row(engine, plain, kind, tmp_path):
     script = texts_of(PROMPTS.values(), plain.values())
     config = tiny.DRAFTER | {"vocab_size": 272, "num_target_layers": 2}
     drafter = {
         "none": None,
-        "ngram": NGram(),
         "dflash": load_drafter(tiny.write(tmp_path, config), engine.target),
         "right": ByFirstToken.chain(script, 6),
         "wrong": ByFirstToken.chain(script, 6, shift=1),

@@ -7,6 +7,8 @@ import pytest
 from dflash_jax import cli
 from dflash_jax.engine.prompts import read_prompts
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 TEXTS = ["Où est-ce ?", "空は\u2028青い", "Привет 🙂", "ما هذا؟"]
 LINES = {"prompts.txt": TEXTS, "prompts.jsonl": [json.dumps({"prompt": text}, ensure_ascii=False) for text in TEXTS]}
 SAVED = {

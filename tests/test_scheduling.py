@@ -290,7 +290,7 @@ def test_an_interrupt_at_any_line_loses_nothing(schedule):
 
 
 def test_a_dropped_or_closed_stream_gives_its_pages_back(chat_model):
-    engine = dj.Engine.from_pretrained(chat_model, dtype="float32")
+    engine = dj.Engine.from_pretrained(chat_model, drafter=None, dtype="float32")
     dropped, closed = (engine.stream("a", greedy(120, ignore_eos=True, allowed_ranges=[(64, 90)])) for _ in range(2))
     assert (bool(next(dropped)), bool(next(closed)), engine.stats().running) == (True, True, 2)
     del dropped
@@ -313,7 +313,7 @@ def test_threads_share_a_batch():
 
 
 def test_close_frees_the_pools_and_weights(chat_model):
-    with dj.Engine.from_pretrained(chat_model) as engine:
+    with dj.Engine.from_pretrained(chat_model, drafter=None) as engine:
         request = engine.submit("a", greedy(99, ignore_eos=True))
         engine.step()
         pool, weights = engine._runner.schedulers[0].batch.pools.target.keys, weakref.ref(engine.target.embedding)

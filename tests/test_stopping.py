@@ -14,6 +14,8 @@ from dflash_jax.engine import costs, scheduler
 from dflash_jax.engine.text import Tokenizer
 from tests.doubles import COUNTER, Follower, Scripted, Table, greedy
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 Engine = functools.partial(dj.Engine, tree=None)
 
 

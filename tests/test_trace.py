@@ -17,6 +17,8 @@ from dflash_jax.analysis.spelling import spell
 from dflash_jax.engine.text import Tokenizer
 from tests.doubles import Follower, Scripted, Table, greedy
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 COUNTER = Table.following([*range(1, 50), 0])
 # The right path is 0, 2, 4: it passes a wrong sibling, whose child holds the right token for its place.
 PARENTS, SHIFTS = [0, 0, 0, 1, 2], [0, 20, 0, 0, 0]

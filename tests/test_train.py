@@ -28,6 +28,8 @@ from dflash_jax.training.metrics import Metrics
 from dflash_jax.training.recipe import Sizes
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 SMALL = {"layers": 1, "block_size": 4, "tokens": 128, "anchors": 32, "max_new_tokens": 24, "learning_rate": 0.01}
 PROMPTS = np.random.RandomState(0).randint(48, size=(70, 3)).tolist()
 DATA = {"prompts": PROMPTS[:60], "eval_prompts": PROMPTS[60:], "temperature": 0}

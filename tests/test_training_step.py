@@ -18,6 +18,8 @@ from dflash_jax.training import Objective, Recipe, Texts, TrainState, losses
 from dflash_jax.training.blocks import context_of, run_blocks
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 
 def text(tokens, prompt_length=2):
     bits = np.zeros((len(tokens) - 1, 0, 48), np.uint8)

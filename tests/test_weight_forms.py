@@ -11,6 +11,8 @@ from pallas_kernels import Int8, Packed
 from tests import tiny
 from tests.doubles import Table, greedy, one_pass_logits, prefilled, relative_error
 
+pytestmark = pytest.mark.usefixtures("one_shape")
+
 TEXT = jnp.asarray(tiny.TOKENS[None, :64])
 PROMPT = tiny.TOKENS[:9].tolist()
 
