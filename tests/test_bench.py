@@ -8,9 +8,8 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.analysis import BenchReport, Measurement, bench
 from dflash_jax.analysis.bench_report import Call
+from dflash_jax.engine.plan import Plan
 from tests.doubles import COUNTER, Follower, Table, greedy
-
-pytestmark = pytest.mark.usefixtures("one_shape")
 
 OPTIONS = {"tree": None, "max_batch": 2, "kv_tokens": 512}
 
@@ -18,6 +17,11 @@ OPTIONS = {"tree": None, "max_batch": 2, "kv_tokens": 512}
 def completion(accept_lengths, first=1.0, decode=1.0, compiling=0.0, token=0):
     tokens = [token] * (1 + sum(accept_lengths))
     return dj.Completion(tokens, None, "length", None, 0, None, accept_lengths, 0, compiling, first, decode)
+
+
+@pytest.fixture(autouse=True)
+def one_tree_size(monkeypatch):
+    monkeypatch.setattr(Plan, "_node_counts", lambda plan, sequences, most: [most])
 
 
 @pytest.fixture(scope="module")

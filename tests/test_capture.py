@@ -17,8 +17,6 @@ from dflash_jax.training.lessons import read
 from tests import tiny
 from tests.doubles import greedy
 
-pytestmark = pytest.mark.usefixtures("one_shape")
-
 PROMPTS = [tiny.TOKENS[20 : 20 + length].tolist() for length in (3, 9, 17)]
 HEADER = Header("a/b", "0123", 64, 48, (0, 1))
 

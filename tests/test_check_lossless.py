@@ -18,8 +18,6 @@ from dflash_jax.sampling import Choices, SamplerState
 from dflash_jax.sampling.choices import entries
 from tests.doubles import Follower, Table, greedy, one_pass_logits
 
-pytestmark = pytest.mark.usefixtures("one_shape")
-
 # Those of the engines that the check makes, so that all share their programs.
 SIZES = {"max_batch": 1, "max_context": 128, "kv_tokens": 128}
 RANDOM = Table(jnp.array(np.random.RandomState(0).randn(8, 8), jnp.float32))

@@ -17,6 +17,7 @@ import tyro
 import dflash_jax as dj
 from dflash_jax import cli
 from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.plan import Plan
 from tests import tiny, tiny_v4
 
 ROOT = Path(__file__).parent.parent
@@ -89,14 +90,15 @@ def reader(hub, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def few_programs(monkeypatch, one_shape):
-    """Compiling is nearly all of the cost, so engines get the same sizes, and share programs."""
+def few_programs(monkeypatch):
+    """Compiling is nearly all of the cost, so engines get the same sizes and a short draft, and share programs."""
 
     def choose(*models, choose=Limits.choose, **sizes):
         pool = {} if sizes.get("offload") else {"kv_tokens": None}
         return choose(*models, **sizes | pool | {"max_batch": 1, "max_context": None})
 
     monkeypatch.setattr(Limits, "choose", choose)
+    monkeypatch.setattr(Plan, "_node_counts", lambda plan, sequences, most: [min(most, 2)])
 
 
 @pytest.mark.parametrize("page", [page for page in sorted(PAGES) if blocks(page, "python")])

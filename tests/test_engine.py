@@ -15,8 +15,6 @@ from tests.doubles import COUNTER, Follower, Table, greedy
 
 SEEDED = dj.SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True)
 
-pytestmark = pytest.mark.usefixtures("one_shape")
-
 
 @pytest.fixture(scope="module")
 def engine(chat_model):

@@ -9,8 +9,6 @@ from dflash_jax.models import shortlist
 from tests import tiny
 from tests.doubles import greedy
 
-pytestmark = pytest.mark.usefixtures("one_shape")
-
 PROMPT = tiny.TOKENS[:9].tolist()
 
 

@@ -20,7 +20,6 @@ from dflash_jax.capture import Captures, Record
 from dflash_jax.capture.shards import write_shard
 from dflash_jax.cli import main
 from dflash_jax.drafters import load_drafter
-from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
 from dflash_jax.training import programs
 from dflash_jax.training.checkpoints import named
@@ -38,7 +37,7 @@ GREEDY = dj.SamplingParams(temperature=0, max_new_tokens=24)
 
 @pytest.fixture(scope="module", autouse=True)
 def few_programs():
-    """Compiling engines would take most of the time, so runs share theirs, and no tree's size is chosen."""
+    """Compiling engines would take most of the time, so runs share theirs."""
     engines, make = {}, training.run._answering_engine
 
     def shared(owner, tokens):
@@ -48,7 +47,6 @@ def few_programs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training.run, "_answering_engine", shared)
-        patch.setattr(Plan, "_node_counts", lambda *_: [1])
         yield
 
 
