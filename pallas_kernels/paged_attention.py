@@ -207,7 +207,7 @@ def _kernel(x: _Operands, output_ref: Ref, lse_ref: Ref, *, rule: _Rule, tiles: 
     own_rows = sequence, token[:, None], head[:, None], channel
     queries = backend.load(x.queries.at[own_rows], in_array[:, None])
     depth = token if x.depths is None else backend.load(x.depths.at[sequence, token], in_array)
-    layer, count = x.layer[0], x.counts[sequence]
+    layer, count = x.layer[0], jnp.minimum(x.counts[sequence], new)
     length = x.lengths[sequence] * (first_token < count)
 
     one_page = page_size % tiles.keys == 0

@@ -89,11 +89,15 @@ def quick_to_compile(request):
 def one_shape():
     """For files that are not about scheduling: an engine takes one size of batch, of prefill and of automatic tree."""
 
+    def as_on_a_cpu(*models, max_batch=None, choose=Limits.choose, **sizes):
+        return choose(*models, max_batch=8 if max_batch is None else max_batch, **sizes)
+
     def lone_prompts(*arguments, together, shapes=Limits.prefill_shapes):
         return shapes(*arguments, together=False)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Limits, "batch_bucket", lambda limits, requests: min(limits.max_batch, max(requests, 8)))
+        patch.setattr(Limits, "choose", as_on_a_cpu)
+        patch.setattr(Limits, "batch_bucket", lambda limits, requests: limits.max_batch)
         patch.setattr(Limits, "prefill_shapes", lone_prompts)
         patch.setattr(Plan, "_node_counts", lambda plan, sequences, most: [most if most <= 16 else 4])
         yield

@@ -21,7 +21,8 @@ def relative_error(actual, expected):
 
 @jax.jit
 def one_pass_logits(target, tokens):
-    table, counts = PageTable(jnp.zeros((len(tokens), 1), int), jnp.zeros(len(tokens), int)), jnp.full(len(tokens), 64)
+    batch, rows = tokens.shape
+    table, counts = PageTable(jnp.zeros((batch, 1), int), jnp.zeros(batch, int)), jnp.full(batch, rows)
     return target.logits(target.forward(target.empty_cache(1, 16), table, tokens, counts).hidden)
 
 

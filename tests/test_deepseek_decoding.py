@@ -11,6 +11,7 @@ from flax import struct
 import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.drafters import NGram, load_mtp
+from dflash_jax.engine import costs
 from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
 from dflash_jax.sampling import Status
@@ -76,7 +77,9 @@ def plain(target, prefilled):
 @pytest.fixture(scope="module")
 def rigged(target, plain):
     texts = np.array([np.resize(prompt + out, 384) for prompt, out in zip(PROMPTS, plain, strict=True)])
-    return dj.Engine(target, Rigged(jnp.array(texts)), tree=None, **SIZES)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(costs, "GPU", costs.CPU)  # In a GPU's long bursts, requests end before they can crowd the pool.
+        return dj.Engine(target, Rigged(jnp.array(texts)), tree=None, **SIZES)
 
 
 @pytest.mark.parametrize("drafter, tree", [(None, None), ("mtp", None), ("mtp", "auto"), ("ngram", None)])

@@ -145,6 +145,19 @@ def test_pools_past_32_bit_offsets():
     assert relative_error(output[1], wanted[0]) < 6e-3
 
 
+def test_a_count_beyond_the_rows_reads_nothing_beyond_them(implementation):
+    """The first sequence's block of keys reaches into the second's."""
+    qkv = jax.random.normal(jax.random.key(0), (3, 2, 5, 1, 16)).at[:, 1].set(np.nan)
+    cache, table = (
+        KVCache.empty(layers=1, pages=2, kv_heads=1, head_dim=16, dtype="float32"),
+        PageTable.consecutive([1, 1]),
+    )
+    exact, beyond = (
+        cache.attend(table, 0, *qkv, counts=jnp.full(2, n), implementation=implementation) for n in (5, 64)
+    )
+    np.testing.assert_array_equal(beyond[0][0], exact[0][0])
+
+
 def test_two_halves_merge_into_the_whole(implementation):
     keys, values, queries = jax.random.normal(jax.random.key(0), (3, 1, 1, 40, 2, 16))
     table = PageTable.consecutive([5])

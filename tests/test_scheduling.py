@@ -150,8 +150,10 @@ def test_pages_are_taken_on_demand_and_a_preempted_request_resumes(schedule):
     assert_idle(engine)
 
 
-def test_a_batch_shrinks_for_its_last_requests(monkeypatch):
-    monkeypatch.setattr(scheduler, "_REBUILD_SECONDS", 0)
+@pytest.mark.parametrize("schedule", [True], indirect=True)
+def test_a_batch_shrinks_for_its_last_requests(schedule, monkeypatch):
+    for name in ("_REBUILD_SECONDS", "_REBUILD_ROW_SECONDS"):
+        monkeypatch.setattr(scheduler, name, 0)
     engine = dj.Engine(COUNTER, max_batch=8)
     engine.warmup(batch=8, prompt_length=1)
     params = [greedy(5)] * 7 + [greedy(200, frequency_penalty=0.01)]

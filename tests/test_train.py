@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("one_shape")
 
 SMALL = {"layers": 1, "block_size": 4, "tokens": 128, "anchors": 32, "max_new_tokens": 24, "learning_rate": 0.01}
 PROMPTS = np.random.RandomState(0).randint(48, size=(70, 3)).tolist()
-DATA = {"prompts": PROMPTS[:60], "eval_prompts": PROMPTS[60:], "temperature": 0}
+DATA = {"prompts": PROMPTS[:60], "eval_prompts": PROMPTS[60:], "temperature": 0, "dtype": "float32"}
 GREEDY = dj.SamplingParams(temperature=0, max_new_tokens=24)
 
 
@@ -71,7 +71,8 @@ def captures(tmp_path_factory, model, finished):
 
 
 def served_tau(model, drafter, prompts):
-    outs = dj.Engine.from_pretrained(model, drafter=drafter, tree=None).generate(prompts, GREEDY)
+    """In float32, for in bfloat16 the served text may part from the replayed one."""
+    outs = dj.Engine.from_pretrained(model, drafter=drafter, tree=None, dtype="float32").generate(prompts, GREEDY)
     return np.mean([length for out in outs for length in out.accept_lengths])
 
 
@@ -96,7 +97,7 @@ def test_a_run_learns_and_its_tau_is_the_served_one(model, finished):
 @pytest.mark.parametrize("family, layout", [("dflash2", "z-lab"), ("dspark", "speculators")])
 def test_the_other_families_learn_from_an_earlier_runs_answers(model, finished, tmp_path, family, layout):
     options = {"family": family, "layout": layout, "rank": 8, "eval_prompts": PROMPTS[60:], **SMALL}
-    report = dj.train(model, tmp_path, captures=finished[0] / "answers", steps=60, **options)
+    report = dj.train(model, tmp_path, captures=finished[0] / "answers", steps=60, dtype="float32", **options)
     assert report.tau > 1.25
     assert served_tau(model, tmp_path, PROMPTS[60:]) == pytest.approx(report.tau, rel=0.02)
     assert load_drafter(tmp_path, load_target(model)).config.family == family

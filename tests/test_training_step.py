@@ -48,6 +48,11 @@ def lesson_of(target, drafter, anchors=40, **options):
     return training.prepare(target, batch, drafter.taps, **options)
 
 
+def logits_of(target, lesson):
+    """In NumPy, because a GPU's default product rounds float32."""
+    return np.inner(lesson.final, target.head)
+
+
 @jax.jit
 def block_logits(drafter, target, lesson):
     hidden = run_blocks(drafter, target, lesson.batch, context_of(drafter, lesson))
@@ -108,6 +113,7 @@ def test_blocks_give_the_serving_logits_and_see_nothing_later(target, served, tm
     np.testing.assert_allclose(logits, served(drafter), atol=2e-4)
 
 
+@jax.default_matmul_precision("highest")
 def plain_loss(drafter, target, lesson, objective):
     """From the definitions, with every logit held."""
     batch, shift, transitions = lesson.batch, int(not drafter.config.shifted), drafter.transitions
@@ -149,7 +155,7 @@ def test_the_chunked_loss_and_its_gradient_follow_the_definition(target, tmp_pat
     drafter = drafter_of(tmp_path, target, config)
     lesson = lesson_of(target, drafter, final_state=True, greedy_labels=objective.greedy_labels)
     if objective.greedy_labels:
-        np.testing.assert_array_equal(lesson.labels, (lesson.final @ target.head.T).argmax(-1))
+        np.testing.assert_array_equal(lesson.labels, logits_of(target, lesson).argmax(-1))
         lesson = lesson.replace(labels=jnp.where(jnp.arange(44) % 5, lesson.batch.next_tokens, lesson.labels))
     assert (lesson.batch.remaining == 0).any()
     ours, wanted = (
@@ -164,7 +170,7 @@ def test_the_final_state_gives_the_targets_own_logprobs(target, dflash):
     [out] = dj.Engine(target).generate([[1, 2, 3]], params)
     batch = next(Texts.of([text([1, 2, 3, *out.token_ids])], 16).in_order(1))
     lesson = training.prepare(target, batch, dflash.taps, final_state=True)
-    log_probs = jax.nn.log_softmax(lesson.final @ target.head.T)[np.arange(16), lesson.labels]
+    log_probs = jax.nn.log_softmax(logits_of(target, lesson))[np.arange(16), lesson.labels]
     np.testing.assert_allclose(log_probs[2:11], out.logprobs, atol=1e-4)
 
 
