@@ -91,7 +91,9 @@ def plain(target):
     return dj.Engine(target, tree=1)
 
 
-@pytest.mark.parametrize("family, tree", [("dflash2", None), ("dflash2", 16), ("dspark", None), ("dspark", 2)])
+@pytest.mark.parametrize(
+    "family, tree", [("dflash2", None), ("dflash2", 16), ("dspark", None), ("dspark", 2), ("dspark", 16)]
+)
 def test_the_text_is_the_targets(tmp_path, target, plain, family, tree):
     drafter = load_drafter(tiny.write(tmp_path, tiny.FAMILIES[family]), target)
     prompts, params = [tiny.TOKENS[:9], tiny.TOKENS[20:23]], dj.SamplingParams(seed=1, max_new_tokens=30)

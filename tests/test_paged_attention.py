@@ -111,16 +111,7 @@ def test_the_hopper_prefill_kernel(monkeypatch, capfd, dim, page_size):
         pytest.skip("needs a Hopper")
     monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "suits_mosaic", lambda *arrays: True)
     lengths, counts = [0, 400, 256, 77], [384, 200, 1, 0]
-    check(
-        None,
-        lengths,
-        384,
-        counts=counts,
-        group=1 + (on_gpu() or dim == 64),
-        dim=dim,
-        page_size=page_size,
-        dtype="bfloat16",
-    )
+    check(None, lengths, 384, counts=counts, dim=dim, page_size=page_size, dtype="bfloat16")
     assert "RACE" not in capfd.readouterr().out  # The interpreter prints any that it finds.
 
 
