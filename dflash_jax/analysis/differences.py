@@ -12,7 +12,6 @@ from jaxtyping import Float32, Int32
 
 from dflash_jax.analysis.margins import shortfalls
 from dflash_jax.analysis.spelling import spell
-from dflash_jax.analysis.watching import sampler_options
 from dflash_jax.attention import PAGE_SIZE, PageTable
 from dflash_jax.decoding import Caches
 from dflash_jax.drafters import Drafter
@@ -109,7 +108,7 @@ def _scores(engine: Engine, request: Request, output: list[int]) -> tuple[np.nda
     # The sampler gives out probabilities, from which scores follow if nothing is filtered and little underflows.
     temperature = max(params.temperature, 1.0)
     unfiltered = dataclasses.replace(params, temperature=temperature, top_k=None, top_p=1.0, min_p=0.0)
-    options: dict[str, Any] = sampler_options(engine) | {"outputs": [output], "max_context": engine.limits.max_context}
+    options: dict[str, Any] = engine.sampler_options | {"outputs": [output], "max_context": engine.limits.max_context}
     state = SamplerState.create([request.prompt], unfiltered, logits.shape[-1], **options)
     anchor = texts[0][-1:]
     mask = request.grammar.masks(output, anchor, [0])[None] if request.grammar else None

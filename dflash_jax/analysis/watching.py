@@ -37,11 +37,6 @@ def checked_requests(
     return engine._requests(prompts, params, negatives, functools.partial(engine._intake.prepare, **options))
 
 
-def sampler_options(engine: Engine) -> dict[str, Any]:
-    intake = engine._intake
-    return {"eos_token_ids": intake.eos, "real_tokens": intake.real_tokens, "implementation": engine.implementation}
-
-
 def fixed_nodes(engine: Engine) -> int | None:
     """Its node count, or else the drafter's own choice, since "auto" may not draft at all."""
     return None if engine.tree == "auto" else engine.tree
@@ -87,7 +82,7 @@ def _start(engine: Engine, drafter: Drafter, requests: Sequence[Request]) -> Dec
         # Whole pages, so that other prompts can reuse the programs.
         "max_context": min(longest + -longest % PAGE_SIZE, target.max_context),
     }
-    state = DecodeState.create(target, drafter, **inputs, **sampler_options(engine))
+    state = DecodeState.create(target, drafter, **inputs, **engine.sampler_options)
     chunk = engine.limits.chunk_bucket(len(requests) * state.branches, longest)
     while state.unread.any():
         state, verdict = _prefill(target, drafter, state, chunk)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -12,10 +11,9 @@ from jax.typing import DTypeLike
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
-from dflash_jax.capture import Capture, Header
+from dflash_jax.capture import Capture
 from dflash_jax.drafters import Drafter
 from dflash_jax.drafters.choice import choose_drafter
-from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.engine.call import Call, Cancelled, OnToken
 from dflash_jax.engine.completion import Completion
 from dflash_jax.engine.intake import Intake, Negatives, Params, Prompt
@@ -27,7 +25,6 @@ from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
 from dflash_jax.models import (
-    DeepseekV4,
     Target,
     fingerprint,
     is_stateful,
@@ -140,16 +137,12 @@ class Engine:
         self._intake = Intake(self.tokenizer, self.generation_config, self.limits, len(target.embedding))
         self._models: tuple[Target, Drafter] | None = target, drafter
         self._news: dict[Request, None] = {}
-        self._runner = Runner(
-            target,
-            prepared,
-            accept_rule,
-            self.limits,
-            self.tree,
-            eos_token_ids=self._intake.eos,
-            real_tokens=self._intake.real_tokens,
-            implementation=implementation,
-        )
+        self.sampler_options: dict[str, Any] = {
+            "eos_token_ids": self._intake.eos,
+            "real_tokens": self._intake.real_tokens,
+            "implementation": implementation,
+        }
+        self._runner = Runner(target, prepared, accept_rule, self.limits, self.tree, **self.sampler_options)
 
     @classmethod
     def from_pretrained(
@@ -363,39 +356,22 @@ class Engine:
     def _recorder(self, capture: Source | Capture | None) -> Recorder | None:
         if capture is None:
             return None
-        if isinstance(self.target, DeepseekV4):
-            raise ValueError("capture is not supported for DeepSeek-V4, whose states are several streams")
-        capture, layers = capture if isinstance(capture, Capture) else Capture(capture), self.target.layer_count
-        taps = (self.drafter.taps or default_taps(layers)) if capture.taps is None else capture.taps
-        taps = checks.taps("the capture's taps", taps, layers)
-        return Recorder(capture, Header.of(self.target, self.name, self.fingerprint, taps, capture.final_state))
+        return Recorder.of(capture, self.target, self.drafter, self.name, self.fingerprint)
 
     def _complete(self, call: Call, requests: list[Request], capture: Source | Capture | None) -> list[Completion]:
         recorder = self._recorder(capture)
         for request in requests:
             request.recorder = recorder
         try:
-            return _captured(call.run(self._runner, requests), requests, recorder)
+            completions = call.run(self._runner, requests)
+            return recorder.close(requests, completions) if recorder else completions
         except BaseException as error:
             self._runner.cancel(requests)
             self.interrupted = [request.completion() for request in requests]
             error.add_note("engine.interrupted holds what each prompt of this call had produced.")
-            self.interrupted = _captured(self.interrupted, requests, recorder)
+            if recorder:
+                self.interrupted = recorder.close(requests, self.interrupted)
             raise
-
-
-def _captured(completions: list[Completion], requests: list[Request], recorder: Recorder | None) -> list[Completion]:
-    """Once their records are on the disk, with the reason for each that is not."""
-    if not (failures := recorder and recorder.close(requests)):
-        return completions
-    cause = next(iter(failures.values()))
-    logging.getLogger("dflash_jax").warning(
-        "%d of %d requests were not captured: %s", len(failures), len(requests), cause
-    )
-    return [
-        dataclasses.replace(out, capture_error=failures.get(request))
-        for out, request in zip(completions, requests, strict=True)
-    ]
 
 
 def _check_options(tree: Any = None, quantize: Any = None, pack: Any = False, **others: Any) -> None:

@@ -1,7 +1,9 @@
 """One call's capture: takes each dispatch's committed states from the device, and hands on each request's record."""
 
 import collections
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -11,8 +13,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32, UInt8
 
+from dflash_jax import checks
 from dflash_jax.capture import Capture, Header, Record, ShardWriter, quantize
-from dflash_jax.drafters import Committed
+from dflash_jax.drafters import Committed, Drafter
+from dflash_jax.drafters.dflash_files import default_taps
+from dflash_jax.engine.completion import Completion
+from dflash_jax.models import DeepseekV4, Target
+from dflash_jax.models.checkpoint import Source
 
 if TYPE_CHECKING:
     from dflash_jax.engine.request import Request
@@ -63,6 +70,16 @@ class Recorder:
         self._open: dict[Request, _Buffer] = {}
         self._finished: set[Request] = set()
 
+    @classmethod
+    def of(cls, capture: Source | Capture, target: Target, drafter: Drafter, name: str, fingerprint: str) -> Self:
+        """By default it keeps the layers that the drafter taps."""
+        if isinstance(target, DeepseekV4):
+            raise ValueError("capture is not supported for DeepSeek-V4, whose states are several streams")
+        capture, layers = capture if isinstance(capture, Capture) else Capture(capture), target.layer_count
+        taps = (drafter.taps or default_taps(layers)) if capture.taps is None else capture.taps
+        taps = checks.taps("the capture's taps", taps, layers)
+        return cls(capture, Header.of(target, name, fingerprint, taps, capture.final_state))
+
     def add(self, rows: Rows, layers: tuple[int, ...], requests: Mapping[int, "Request"]) -> None:
         """`requests` are by slot, and `layers` are those in `rows`."""
         self._fetches.append(self._later(lambda: self._fetch(rows, layers, requests), *requests.values()))
@@ -74,13 +91,22 @@ class Recorder:
             self._later(lambda: self._keep(request), request)
             self._finished.add(request)
 
-    def close(self, requests: Sequence["Request"]) -> dict[Hashable, str]:
-        """Finishes them all, and waits for the disk. Returns the cause for each that was not kept."""
+    def close(self, requests: Sequence["Request"], completions: list[Completion]) -> list[Completion]:
+        """Finishes them all, and waits for the disk. Their completions gain the cause for each that was not kept."""
         for request in requests:
             self.finish(request)
         self._thread.shutdown()
         self._writer.close()
-        return self._writer.failures
+        if not (failures := self._writer.failures):
+            return completions
+        cause = next(iter(failures.values()))
+        logging.getLogger("dflash_jax").warning(
+            "%d of %d requests were not captured: %s", len(failures), len(requests), cause
+        )
+        return [
+            dataclasses.replace(out, capture_error=failures.get(request))
+            for out, request in zip(completions, requests, strict=True)
+        ]
 
     def _later(self, task: Callable[[], None], *requests: "Request") -> Future[None]:
         def run() -> None:
