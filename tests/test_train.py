@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import zlib
 
 import jax
@@ -109,6 +110,12 @@ def test_fine_tuning_on_captures_raises_tau_on_their_domain(model, finished, cap
     assert (report.texts, report.held_out) == (66, 4)
     assert report.tau > 1.2 * report.old_tau and "before" in str(report)
     assert engine.generate(PROMPTS[:1], GREEDY)[0].token_ids  # It is still the caller's.
+
+
+def test_the_reported_time_includes_the_wait_for_the_last_step(model, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(Metrics, "settle", lambda metrics, settle=Metrics.settle: time.sleep(1) or settle(metrics))
+    report = dj.train(model, tmp_path, captures=finished[0] / "answers", steps=1, dtype="float32", **SMALL)
+    assert 1 <= report.training_seconds < report.seconds
 
 
 def test_its_programs_compile_in_the_background_and_only_there(model, finished, tmp_path, caplog):

@@ -66,7 +66,9 @@ class Loop:
                     metrics.write({"step": position.step, "tau": programs.tau(state.drafter(), self.held_out)})
                 stopping = any(team.meet(self.interrupted.is_set()))
                 if stopping or share >= 1 or position.seconds - saved >= self.recipe.checkpoint_seconds:
-                    position.metrics_bytes, saved = metrics.settle(), position.seconds
+                    position.metrics_bytes = metrics.settle()
+                    # The steps in flight have only now ended, which on a CPU takes many seconds.
+                    position.seconds = saved = team.leaders(time.monotonic() - origin)
                     checkpoints.save(state, position)
             checkpoints.wait()
         team.meet()  # No process says that it is saved before it is.
