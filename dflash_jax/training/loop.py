@@ -18,6 +18,7 @@ from dflash_jax.training.metrics import Flight, Metrics, check_states
 from dflash_jax.training.programs import Programs
 from dflash_jax.training.recipe import Recipe
 from dflash_jax.training.step import TrainState
+from pallas_kernels.backend import on_gpu
 
 _WARM_UP = 0.04
 _EVALUATIONS = 4
@@ -58,6 +59,8 @@ class Loop:
                 (batch, position.read), middle = next(batches), before + 0.5 / (self.recipe.steps or math.inf)
                 rate, lesson = peak * min(middle / _WARM_UP, (1 - middle) / (1 - _WARM_UP)), programs.lesson(batch)
                 state, results = programs.step(state, programs.target, lesson, np.float32(rate))
+                if not on_gpu():  # A step takes seconds there, so those dispatched ahead would overrun the budget.
+                    results.block_until_ready()
                 position.step, position.seconds = position.step + 1, team.leaders(time.monotonic() - origin)
                 row = {"step": position.step, "seconds": round(position.seconds, 3), "learning_rate": rate}
                 metrics.add(Flight(row, results, lesson), share := self._share(position))
@@ -67,8 +70,7 @@ class Loop:
                 stopping = any(team.meet(self.interrupted.is_set()))
                 if stopping or share >= 1 or position.seconds - saved >= self.recipe.checkpoint_seconds:
                     position.metrics_bytes = metrics.settle()
-                    # The steps in flight have only now ended, which on a CPU takes many seconds.
-                    position.seconds = saved = team.leaders(time.monotonic() - origin)
+                    position.seconds = saved = team.leaders(time.monotonic() - origin)  # With no step in flight.
                     checkpoints.save(state, position)
             checkpoints.wait()
         team.meet()  # No process says that it is saved before it is.
