@@ -114,7 +114,7 @@ class Engine:
             checks.integer("a layer that the drafter taps", tap, -1, target.layer_count - 1)
         # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
         self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
-        self.accept_rule, self.implementation = accept_rule, implementation
+        self.accept_rule = accept_rule
         self.interrupted: list[Completion] = []
         self.mesh = mesh_of(target)
         prepared = placed(drafter.prepare(target), self.mesh)
