@@ -51,11 +51,8 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Many engines compile the same programs. On a CPU, the run's workers and their subprocesses share them all."""
+    """Many engines compile the same programs, so the run's workers and their subprocesses share them all."""
     folder = tmp_path_factory.getbasetemp()
-    if not CPU_ONLY:
-        jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
-        return
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     options = {"jax_compilation_cache_dir": str(folder / "programs"), "jax_persistent_cache_min_compile_time_secs": 0}
     for name, value in options.items():
