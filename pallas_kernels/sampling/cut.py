@@ -1,6 +1,5 @@
 """Top-k, top-p and min-p each keep the scores from some cut upwards. This finds the cut by counting, not sorting."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
+from pallas_kernels import backend
 from pallas_kernels.sampling.noise import GROUP
 
 # The cut that keeps every finite score.
 LOWEST: Any = np.finfo(np.float32).min
+# XLA's CPU code makes one function of a loop over arrays this small, and gives a larger one a pass for each sum.
+_CPU_STRIP = 128
 
 
 class Filters(NamedTuple):
@@ -112,23 +114,43 @@ def search(tally: Callable[[Array], Tally], quota: Quota, low: Array, top: Array
 
 def reference_cuts(scores: Float32[Array, "batch rows vocab"], filters: Filters) -> Float32[Array, "batch rows"]:
     def cut(scores: Array, top: Array, filters: Filters) -> Array:
-        def tally(scores: Array, masses: Array, pivot: Array) -> Tally:
-            return Tally.each(scores, masses, pivot).total()
-
         def start(used: Array, low: Array) -> Array:
             return jnp.where(used & jnp.isfinite(top), low, top)
 
         masses = jnp.exp((scores - top) / filters.temperature)
-        every = functools.partial(tally, scores, masses)
         # The groups' maxima give a close lower bound for a fraction of the work.
-        heads = jnp.pad(scores, (0, -len(scores) % GROUP), constant_values=-jnp.inf).reshape(-1, GROUP).max(axis=1)
-        top_k = filters.top_k_quota
-        low = search(functools.partial(tally, heads, heads), top_k, start(filters.uses_top_k, LOWEST), top)
-        low = jnp.where(filters.uses_top_k, search(every, top_k, low, top), LOWEST)
+        every, heads = _tallier(scores, masses), _in_strips(scores, GROUP, -jnp.inf).max(axis=1)
+        low = search(_tallier(heads, heads), filters.top_k_quota, start(filters.uses_top_k, LOWEST), top)
+        low = jnp.where(filters.uses_top_k, search(every, filters.top_k_quota, low, top), LOWEST)
         top_p = filters.top_p_quota(jnp.where(scores >= low, masses, 0).sum())
         return jnp.where(filters.uses_top_p, search(every, top_p, start(filters.uses_top_p, low), top), low)
 
-    tops, every_row = scores.max(axis=-1), jax.vmap(jax.vmap(cut, in_axes=(0, 0, None)))
+    def searched() -> Array:
+        each_row = jax.tree.map(lambda each: each.repeat(tops.shape[1]), filters)
+        rows = scores.reshape(tops.size, -1), tops.ravel(), each_row
+        # In turn, a row stays in a CPU's cache and takes only its own steps.
+        cuts = jax.vmap(cut)(*rows) if backend.on_gpu() else lax.map(lambda row: cut(*row), rows)
+        return jnp.maximum(cuts.reshape(tops.shape), floors)
+
+    tops = scores.max(axis=-1)
     floors = jax.vmap(Filters.min_p_cut)(filters, tops)
-    searching = filters.searches.any()
-    return lax.cond(searching, lambda: jnp.maximum(every_row(scores, tops, filters), floors), lambda: floors)
+    return lax.cond(filters.searches.any(), searched, lambda: floors)
+
+
+def _tallier(scores: Array, masses: Array) -> Callable[[Array], Tally]:
+    if backend.on_gpu():
+        return lambda pivot: Tally.each(scores, masses, pivot).total()
+    strips = _in_strips(scores, _CPU_STRIP, -jnp.inf), _in_strips(masses, _CPU_STRIP, 0)
+
+    def tally(pivot: Array) -> Tally:
+        def add(found: Tally, strip: tuple[Array, Array]) -> tuple[Tally, None]:
+            return found.join(Tally.each(*strip, pivot)), None
+
+        nothing = Tally._make(np.full(_CPU_STRIP, each, np.float32) for each in (0, 0, np.inf, -np.inf))
+        return lax.scan(add, nothing, strips)[0].total()
+
+    return tally
+
+
+def _in_strips(values: Array, size: int, filler: float) -> Array:
+    return jnp.pad(values, (0, -len(values) % size), constant_values=filler).reshape(-1, size)
