@@ -148,6 +148,7 @@ STATE, ROWS, BIAS = CompressedState.empty(layers=1, slots=2, dim=4, ratio=3), np
         ({"rows": ROWS[..., :4]}, "rows must have shape"),
         ({"rows": ROWS[0]}, "rows must be"),
         ({"bias": BIAS[:2]}, "3 positions"),
+        ({"lengths": np.array([0, 2**31])}, "a length"),
     ],
 )
 @pytest.mark.parametrize("call", [compression.extend, compression.speculate])

@@ -10,7 +10,7 @@ from flax import struct
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.drafters import NGram, load_mtp
+from dflash_jax.drafters import NGram, load_mtp, save_drafter
 from dflash_jax.engine import costs
 from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
@@ -129,6 +129,7 @@ def test_pure_functions_take_one_branch_of_a_tree_and_fail_a_row_that_leaves_it(
         ({"prefix_cache": True}, "prefix_cache"),
         ({"offload": True}, "offload"),
         ({"quantize": "int8"}, "quantized or packed"),
+        ({"pack": True}, "quantized or packed"),
         ({"page_size": 16}, "must be a multiple of 128"),
     ],
 )
@@ -144,3 +145,7 @@ def test_what_needs_another_kind_of_model_raises(folder, target, chat_model, tmp
         load_mtp(folder, target, nodes=33)
     with pytest.raises(ValueError, match="for another model"):
         dj.Engine(load_target(chat_model), load_mtp(folder, target))
+    with pytest.raises(ValueError, match="dtype"):
+        dj.Engine(target.replace(embedding=target.embedding.astype("bfloat16")), load_mtp(folder, target))
+    with pytest.raises(ValueError, match="can be saved, not MTP"):
+        save_drafter(load_mtp(folder, target), tmp_path)

@@ -39,6 +39,17 @@ def ax():
     return Figure().subplots()
 
 
+def test_a_trace_takes_the_engines_page_size(engine, rounds):
+    class InTwelves(Table):
+        def empty_cache(self, pages, page_size, slots=1):
+            assert page_size == 12
+            return super().empty_cache(pages, page_size)
+
+    target = InTwelves.following([*range(1, 50), 0])
+    [traced] = trace(dj.Engine(target, engine.drafter, max_batch=1, page_size=12), [[0]], greedy(15))
+    assert traced.token_ids == rounds.token_ids
+
+
 def test_the_arrays_of_known_rounds(rounds):
     assert rounds.token_ids == list(range(1, 16))
     assert rounds.counts.tolist() == [3, 3, 3, 3, 2]

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from dflash_jax import decoding
-from dflash_jax.attention import PAGE_SIZE
 from dflash_jax.decoding import DecodeState
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine import Engine, Request
@@ -45,7 +44,8 @@ def fixed_nodes(engine: Engine) -> int | None:
 def has_drafts(engine: Engine) -> bool:
     """Whether a tree of `fixed_nodes` holds more than its anchor."""
     models = engine.target, engine.drafter.prepare(engine.target)
-    state = DecodeState.create(*models, [[0]], SamplingParams(max_new_tokens=1), max_context=engine.limits.max_context)
+    sizes: dict[str, Any] = {"max_context": engine.limits.max_context, "page_size": engine.limits.page_size}
+    state = DecodeState.create(*models, [[0]], SamplingParams(max_new_tokens=1), **sizes)
     tree = jax.eval_shape(functools.partial(decoding.propose, nodes=fixed_nodes(engine)), *models, state)
     return tree.tokens.shape[1] > 1
 
@@ -73,14 +73,15 @@ def watch(engine: Engine, requests: Sequence[Request], nodes: int | None, observ
 
 def _start(engine: Engine, drafter: Drafter, requests: Sequence[Request]) -> DecodeState:
     """The state after prefill."""
-    target = engine.target
+    target, page_size = engine.target, engine.limits.page_size
     longest = max(len(ids) + request.budget for request in requests for ids in request.branches)
     inputs: dict[str, Any] = {
         "prompts": [request.prompt for request in requests],
         "params": [request.params for request in requests],
         "negative_prompts": [request.negative for request in requests],
         # Whole pages, so that other prompts can reuse the programs.
-        "max_context": min(longest + -longest % PAGE_SIZE, target.max_context),
+        "max_context": min(longest + -longest % page_size, target.max_context),
+        "page_size": page_size,
     }
     state = DecodeState.create(target, drafter, **inputs, **engine.sampler_options)
     chunk = engine.limits.chunk_bucket(len(requests) * state.branches, longest)

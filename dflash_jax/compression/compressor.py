@@ -90,7 +90,7 @@ def commit(
     """The state with each draft's first `accepted` rows, in every layer. 0 leaves a slot as it is.
 
     There is one speculation for each layer, all on the same slots and counts. A count that they do not hold raises.
-    Under `jit`, where nothing can raise, it makes that slot's state NaN.
+    Under `jit`, where nothing can raise, it makes that slot's state NaN, unless the sequence is idle.
     """
     if isinstance(speculations, Speculation) or len(speculations) != len(state.pools):
         raise ValueError(f"commit takes a list with a speculation for each of the state's {len(state.pools)} layers")
@@ -129,7 +129,7 @@ def _known(*arrays: Any) -> list[Any] | None:
 
 def _check_rows(slots: Any, lengths: Any, counts: Any, new: int, slot_count: int) -> None:
     for [length] in zip(*_known(lengths) or (), strict=True):
-        checks.integer("a length", length, 0)
+        checks.integer("a length", length, 0, np.iinfo(np.int32).max - new)
     for [count] in zip(*_known(counts) or (), strict=True):
         checks.integer("a count of rows", count, 0, new)
     busy = [slot for slot, count in zip(*_known(slots, counts) or (), strict=True) if count]

@@ -102,11 +102,13 @@ class DecodeState(struct.PyTreeNode):
         outputs: Sequence[Sequence[int]] | None = None,
         max_context: int | None = None,
         caches: Caches | None = None,
+        page_size: int = PAGE_SIZE,
         **options: Any,
     ) -> Self:
         """A batch before its prefill, built on the host, with pages for each prompt and its budget.
 
-        `caches` are pools to reuse; by default they are made to fit. The rest is as for `SamplerState.create`.
+        `caches` are pools to reuse; by default they are made to fit, with pages of `page_size`. The rest is as for
+        `SamplerState.create`.
         """
         params, vocab_size = one_each(params, len(prompts)), len(target.embedding)
         outputs = [()] * len(prompts) if outputs is None else outputs
@@ -121,9 +123,9 @@ class DecodeState(struct.PyTreeNode):
         width = max_context or max(len(ids) + each.max_new_tokens for ids, each in sequences)
         sampler = SamplerState.create(positive, params, vocab_size, outputs=outputs, max_context=width, **options)
 
-        page_size = PAGE_SIZE if caches is None else caches.page_size
+        page_size = checks.integer("page_size", page_size, 1) if caches is None else caches.page_size
         page_counts = [pages_needed(len(ids), each.max_new_tokens, page_size) for ids, each in sequences]
-        caches = caches or Caches.empty(target, drafter, max(sum(page_counts), 1), slots=len(sequences))
+        caches = caches or Caches.empty(target, drafter, max(sum(page_counts), 1), page_size, slots=len(sequences))
         if sum(page_counts) > caches.pages:
             raise ValueError(f"the prompts and their budgets need {sum(page_counts)} pages; caches has {caches.pages}")
         table = PageTable.consecutive(page_counts, width=-(-width // page_size))

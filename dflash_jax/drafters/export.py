@@ -25,6 +25,8 @@ def save_drafter(
     target_name: str | None = None,
 ) -> None:
     """Into a folder that holds no model yet. Speculators' layout needs `target_name`, the target's hub id or folder."""
+    if not isinstance(drafter, DFlash):
+        raise ValueError(f"only a DFlash, DFlash2 or DSpark drafter can be saved, not {type(drafter).__name__}")
     if dtype not in ("bfloat16", "float32"):
         raise ValueError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}")
     folder, config = Path(folder).expanduser(), drafter_config(drafter, layout, target_name) | {"dtype": dtype}

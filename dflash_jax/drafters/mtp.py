@@ -54,8 +54,9 @@ class MTP(Drafter):
 
     def check(self, target: Target) -> None:
         checks.integer("the MTP head's nodes", self.nodes, 1, _MOST_NODES)
-        if not isinstance(target, DeepseekV4) or target.config != self.config:
-            raise ValueError("the MTP head is for another model")
+        own = self.config, self.embedding.dtype
+        if not isinstance(target, DeepseekV4) or (target.config, target.embedding.dtype) != own:
+            raise ValueError("the MTP head is for another model, dtype or implementation; use load_mtp(folder, target)")
 
     def multiplied_weights(self, target: Target) -> Any:
         return self.token_projection, self.stream_projection, self.layer, target.head

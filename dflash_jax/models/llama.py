@@ -98,7 +98,7 @@ def quantize_target(target: Target) -> Llama:
 
 def pack_target(target: Target) -> Llama:
     """With the bfloat16 weights of its large matrices in about 12 bits each. Nothing is lost."""
-    if target.embedding.dtype != jnp.bfloat16:
+    if isinstance(target, Llama) and target.embedding.dtype != jnp.bfloat16:
         raise ValueError(f"pack needs bfloat16 weights, not {target.embedding.dtype}; load them with dtype='bfloat16'")
     return _converted(target, weights.pack, _LEAST_PACKED)
 

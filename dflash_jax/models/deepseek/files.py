@@ -32,7 +32,7 @@ _REFUSAL = "DeepSeek-V4's FP8 and FP4 weights are not supported; convert them to
 
 def read_deepseek(checkpoint: Checkpoint, dtype: DTypeLike, implementation: Implementation) -> DeepseekV4:
     if quantization := checkpoint.config.get("quantization_config"):
-        raise ValueError(f"{checkpoint.name} has quantization_config={quantization}. {_REFUSAL}")
+        raise ValueError(f"{checkpoint.name} has quantization_config={quantization}. {_REFUSAL} and drop that key")
     config = Config.read(checkpoint.config, implementation)
     tensors, table = open_tensors(checkpoint, dtype, mtp=False), (config.vocab_size, config.hidden_size)
     embedding = tensors.take("embed.weight", *table)
