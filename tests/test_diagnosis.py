@@ -76,6 +76,8 @@ def test_comparing_nothing_is_a_failure(target):
 
     with pytest.raises(RuntimeError, match="nothing was compared"):
         diagnose(dj.Engine(Unhooked(target.embedding, target.decoder)), PROMPT)
+    with pytest.raises(ValueError, match="reads nothing back"):
+        diagnose(offloading(target).with_drafter(None, prefill_chunk=64), PROMPT)
     with pytest.raises(ValueError, match="not Table"):
         diagnose(dj.Engine(Table.following([1, 0])), [0])
     with pytest.raises(ValueError, match="empty"):

@@ -1,6 +1,7 @@
 """Requests that join, leave, share prefixes and give up their pages, under the CPU's schedule and the GPU's."""
 
 import collections
+import contextlib
 import gc
 import itertools
 import sys
@@ -263,32 +264,69 @@ def test_a_callback_that_raises_keeps_the_finished_results(schedule):
     assert_idle(engine)
 
 
-def test_an_interrupt_at_any_line_loses_nothing(schedule):
-    engine = dj.Engine(COUNTER, Follower(2), page_size=4, kv_tokens=32, max_batch=2, prefill_chunk=8, offload=True)
-    work = [([1] * 10, 18), ([1] * 9 + [2], 15), ([3], 40)]
-    engine.warmup(batch=2)
+@contextlib.contextmanager
+def at_line(count, action):
+    """Runs `action` inside the engine's code, as a signal handler would."""
     lines = itertools.count()
 
     def trace(frame, event, argument):
         # Python itself cannot be interrupted between a `with` block's end and the release of its lock.
-        if "/dflash_jax/engine/" not in frame.f_code.co_filename or frame.f_code.co_name == "_changing":
+        if "/dflash_jax/engine/" not in frame.f_code.co_filename or frame.f_code.co_name in ("change", "stats"):
             return None
-        if event == "line" and next(lines) == at:
-            raise KeyboardInterrupt
+        if event == "line" and next(lines) == count:
+            action()
         return trace
 
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+WORK = [([1] * 10, 18), ([1] * 9 + [2], 15), ([3], 40)]
+
+
+@pytest.fixture
+def cramped(schedule):
+    engine = dj.Engine(COUNTER, Follower(2), page_size=4, kv_tokens=32, max_batch=2, prefill_chunk=8, offload=True)
+    engine.warmup(batch=2)
+    return engine
+
+
+def test_an_interrupt_at_any_line_loses_nothing(cramped):
     for at in range(0, 6000, 61):
-        requests, lines = [engine.submit(prompt, greedy(count)) for prompt, count in work], itertools.count()
-        sys.settrace(trace)
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                finish(engine)
-        finally:
-            sys.settrace(None)
-        finish(engine)
-        assert [request.output for request in requests] == [counting(*each) for each in work], at
+        requests = [cramped.submit(prompt, greedy(count)) for prompt, count in WORK]
+        with pytest.raises(KeyboardInterrupt), at_line(at, interrupt):
+            finish(cramped)
+        finish(cramped)
+        assert [request.output for request in requests] == [counting(*each) for each in WORK], at
         assert [sum(request.accept_lengths) for request in requests] == [17, 14, 39]
-        assert_idle(engine)
+        assert_idle(cramped)
+
+
+def test_a_cancel_at_any_line_spares_the_others(cramped):
+    for at in range(0, 3000, 13):
+        first, *others = (cramped.submit(prompt, greedy(count)) for prompt, count in WORK)
+        with at_line(at, lambda first=first: (cramped.cancel(first), cramped.stats())):
+            finish(cramped)
+        assert [request.output for request in others] == [counting(*each) for each in WORK[1:]], at
+        assert first.finish_reason == "cancelled" or first.output == counting(*WORK[0])
+        assert_idle(cramped)
+
+
+def test_an_interrupt_before_any_request_leaves_no_earlier_results():
+    engine = dj.Engine(COUNTER)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate([[0]], greedy(1), cancelled=interrupt)
+    assert len(engine.interrupted) == 1
+    with pytest.raises(KeyboardInterrupt), at_line(30, interrupt):
+        engine.generate([[0]] * 9, greedy(1))
+    assert engine.interrupted == []
 
 
 def test_a_dropped_or_closed_stream_gives_its_pages_back(chat_model):
@@ -340,6 +378,18 @@ def test_a_request_that_can_never_fit_is_refused_with_the_setting_to_change(opti
         dj.Engine(COUNTER, page_size=16, **options).submit([1] * 60, greedy(9))
 
 
+def test_no_setting_is_offered_past_the_models_limit():
+    engine = dj.Engine(COUNTER, max_context=64)
+    for length, remedy in [(4090, "lower max_new_tokens"), (4096, "shorten the prompt")]:
+        with pytest.raises(ValueError, match=f"the model's limit is 4096; {remedy}"):
+            engine.submit([1] * length, greedy(9))
+
+
+def test_a_second_engine_can_turn_offload_off():
+    engine = dj.Engine(COUNTER, offload=True, host_tokens=256, offload_block=128)
+    assert engine.with_drafter(None, offload=False).limits.offload is None
+
+
 def test_bad_calls_are_named():
     engine = dj.Engine(COUNTER)
     for call, message in [
@@ -358,12 +408,16 @@ def test_a_call_for_one_token_compiles_no_rounds(caplog):
     assert ("prefill" in caplog.text, "rounds" in caplog.text) == (True, False)
 
 
-def test_the_progress_bar_counts_prompts(capsys):
+def test_the_progress_bar_counts_prompts(capsys, monkeypatch):
     engine = dj.Engine(COUNTER)
     engine.generate([[0]] * 3, greedy(2))
     assert capsys.readouterr().err == ""
     engine.generate([[0]] * 3, greedy(2), progress=True)
     assert "3/3" in capsys.readouterr().err
+    monkeypatch.setattr("dflash_jax.engine.call._QUIET_SECONDS", 0)
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)  # A notebook without widgets.
+    engine.generate([[0]] * 3, greedy(2))
+    assert "0/3" in capsys.readouterr().err
 
 
 def test_offload_gives_the_resident_tokens_and_rounds(target, dflash):

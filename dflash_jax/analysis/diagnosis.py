@@ -90,6 +90,11 @@ def diagnose(engine: Engine, prompt: Prompt | Conversation) -> Diagnosis:
         raise ValueError(f"diagnose needs a Llama, Qwen2 or Qwen3 target, not {type(target).__name__}")
     ids = checks.prompt(engine.encode(prompt), 1, len(target.embedding)).tolist()
     limits.check_room(len(ids), 1)
+    if limits.offload and offloads(limits, ids) and len(ids) <= (chunk := limits.offload.prefill_chunk):
+        raise ValueError(
+            f"the prompt's {len(ids)} tokens are one chunk of {chunk}, which reads nothing back from the host; "
+            "diagnose a longer prompt, or an engine with a smaller prefill_chunk"
+        )
 
     recorded = record(target, limits, ids)
     size = len(recorded[0][0].queries) if 0 in recorded else 0

@@ -114,8 +114,7 @@ class Workload:
             "page_size": limits.page_size,
             "prefix_cache": limits.prefix_cache,
         }
-        resident = {"offload": False, "host_tokens": None, "offload_block": None}
-        return owner.with_drafter(drafter, **sizes | resident | options)
+        return owner.with_drafter(drafter, **sizes | {"offload": False} | options)
 
     def one_of_each_shape(self, limits: Limits) -> list[Batch]:
         """Batches that between them use every program that the workload does."""

@@ -7,6 +7,7 @@ from typing import Any
 from dflash_jax import checks
 from dflash_jax.engine.request import Completion, Request
 from dflash_jax.engine.runner import Runner
+from dflash_jax.progress import progress_bar
 
 type OnToken = Callable[[int, int], object] | None
 type Cancelled = Callable[[], object] | None
@@ -52,8 +53,6 @@ class Call:
         return [done[request] for request in requests]
 
     def _bar(self, total: int) -> Any:
-        from tqdm.auto import tqdm  # In a notebook this imports the widgets.
-
         if self.progress is None and total > 1:
-            return tqdm(total=total, unit="prompt", delay=_QUIET_SECONDS, leave=False, disable=None)
-        return tqdm(total=total, unit="prompt", disable=not self.progress)
+            return progress_bar(None, total=total, unit="prompt", delay=_QUIET_SECONDS, leave=False)
+        return progress_bar(bool(self.progress), total=total, unit="prompt")

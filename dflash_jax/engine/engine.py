@@ -188,7 +188,10 @@ class Engine:
         if forms := options.keys() & {"dtype", "mesh", "quantize", "pack"}:
             raise ValueError(f"with_drafter shares this engine's weights, so it cannot take {forms.pop()}")
         files = {"name": self.name, "tokenizer": self.tokenizer, "generation_config": self.generation_config}
-        options = files | self._options | ({"tree": "auto"} if drafter is None else {}) | options
+        inherited = files | self._options | ({"tree": "auto"} if drafter is None else {})
+        if options.get("offload") is False:
+            inherited |= {"host_tokens": None, "offload_block": None}
+        options = inherited | options
         target, implementation = self.target, options["implementation"]
         drafter = choose_drafter(drafter, target, self._checkpoint, lambda: self.fingerprint, implementation)
         # A pool's default size is a share of the free memory, so no earlier one may be left waiting for its own.
@@ -348,7 +351,11 @@ class Engine:
         self, prompts: Sequence[Any], params: Params, negatives: Negatives, prepare: Callable[[Any], Any]
     ) -> list[Request]:
         self._require_models()
-        return self._intake.requests(prompts, params, negatives, prepare)
+        try:
+            return self._intake.requests(prompts, params, negatives, prepare)
+        except KeyboardInterrupt:
+            self.interrupted = []  # An earlier call's would pass for this one's.
+            raise
 
     def _request(self, prompt: Any, params: SamplingParams | None, negative: Any, options: dict[str, Any]) -> Request:
         return self._requests([prompt], params, [negative], functools.partial(self._intake.prepare, **options))[0]

@@ -39,7 +39,8 @@ class Limits:
     pages: int
     slots: int  # For the sequences of a stateful model. Others need none.
     prefix_cache: bool
-    advice: str = dataclasses.field(repr=False)  # How to get a longer context.
+    model_context: int = dataclasses.field(repr=False)
+    advice: str = dataclasses.field(repr=False)  # How to get a longer context, up to the model's.
     offload_block: int | None = None  # Set if the pool is on the host.
     offload: "Limits | None" = None  # For requests that outgrow this pool.
 
@@ -110,9 +111,8 @@ class Limits:
         remedy = "host_tokens" if offload else "kv_tokens" if slots else "kv_tokens, or offload=True"
         if max_context is not None and context > room:
             raise ValueError(f"max_context={max_context} exceeds the pool's {room} tokens; it needs more {remedy}")
-        advice = "raise max_context" if context < target.max_context else "the model's limit; lower max_new_tokens"
-        advice = f"the pool's size; that needs more {remedy}" if room < context else advice
-        limits = cls(batch, min(context, room), chunk, page_size, pages, slots, reuse, advice)
+        advice = f"the pool's size; that needs more {remedy}" if room < context else "raise max_context"
+        limits = cls(batch, min(context, room), chunk, page_size, pages, slots, reuse, target.max_context, advice)
         if not offload:
             return limits
         # The ring of two blocks is never larger than the device's pool.
@@ -130,9 +130,11 @@ class Limits:
         """Raises for a request of these lengths that could never run."""
         for name, length in {"prompt": prompt, "negative prompt": negative}.items():
             if length + budget > self.max_context:
+                remedy = "lower max_new_tokens" if length < self.model_context else f"shorten the {name}"
+                past_model = f"the model's limit is {self.model_context}; {remedy}"
                 raise ValueError(
                     f"the {name}'s {length} tokens and max_new_tokens={budget} exceed max_context={self.max_context} "
-                    f"({self.advice})"
+                    f"({past_model if length + budget > self.model_context else self.advice})"
                 )
         needed = sum(pages_needed(length, budget, self.page_size) for length in (prompt, negative))
         name, last = ("host_tokens", self.offload) if self.offload else ("kv_tokens", self)

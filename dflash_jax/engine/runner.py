@@ -1,13 +1,12 @@
 """The engine's schedulers, one for each pool, behind one lock and safe to interrupt."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, Literal
 
 import jax
 
@@ -43,6 +42,28 @@ class Stats:
     preemptions: int
 
 
+def _changing[**P, R](method: Callable[Concatenate["Runner", P], R]) -> Callable[Concatenate["Runner", P], R]:
+    """Not a context manager, whose own entry and exit an interrupt could split."""
+
+    @functools.wraps(method)
+    def change(runner: "Runner", /, *arguments: P.args, **options: P.kwargs) -> R:
+        with runner.lock:
+            runner._open()
+            if (before := runner._books) == "changing":
+                raise RuntimeError("inside a step, as from a signal handler, an engine can only cancel or give stats")
+            try:
+                runner._books = "changing"
+                runner._catch_up(before == "interrupted")
+                result = method(runner, *arguments, **options)
+                runner._books = "sound"
+            except BaseException:
+                runner._books = "interrupted"
+                raise
+        return result
+
+    return change
+
+
 class Runner:
     """`sampler` options go to `SamplerState.on_host`."""
 
@@ -53,7 +74,8 @@ class Runner:
         # The garbage collector adds to these, at any moment.
         self.abandoned: collections.deque[Request] = collections.deque()
         self.schedulers: list[Scheduler] = []
-        self._consistent, self._rescued = True, list[Request]()
+        self._books: Literal["sound", "changing", "interrupted"] = "sound"
+        self._rescued: list[Request] = []
         # The parts must not refer back to the runner, or dropping an engine would not free its pools at once.
         waits = functools.partial(_charge_compilation, weakref.ref(self))
 
@@ -77,28 +99,33 @@ class Runner:
         """Every one that has not ended, the oldest of each pool first."""
         return [request for each in self.schedulers for request in (*each.admitted, *each.waiting) if request.running]
 
+    @_changing
     def submit(self, requests: Sequence[Request], news: dict[Request, None]) -> None:
         """Each will enter itself in `news` when it grows or ends."""
-        with self._changing():
-            for request in requests:
-                request.news = news
-                if request.running:
-                    self.schedulers[0].submit(request)
-                else:
-                    news[request] = None
+        for request in requests:
+            request.news = news
+            if request.running:
+                self.schedulers[0].submit(request)
+            else:
+                news[request] = None
 
+    @_changing
     def step(self, news: dict[Request, None]) -> list[Request]:
         """Advances every request, and takes those that are in `news`."""
-        with self._changing():
-            for scheduler in self.schedulers:
-                scheduler.step()
-            changed = list(news)
-            news.clear()
+        for scheduler in self.schedulers:
+            scheduler.step()
+        for request in (changed := list(news)):
+            del news[request]  # Not `clear`, for a signal handler's cancel may have just added one.
         return changed
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        with self.lock, self._changing() if self.schedulers else contextlib.nullcontext():
-            self._cancel(requests)
+        """From a finalizer or a signal handler that runs inside a step, the pages return at the next change."""
+        with self.lock:
+            self.abandoned.extend(requests)
+            for request in requests:
+                request.mark_cancelled()
+            if self.schedulers and self._books != "changing":
+                self._settle()
 
     def warmup(self, like: Request, batch: int, prompt_length: int, budget: int) -> None:
         with self.lock:
@@ -115,17 +142,19 @@ class Runner:
             jax.block_until_ready(self._open()[0].batch.pools)
 
     def stats(self) -> Stats:
-        with self._changing():
+        with self.lock:
+            if self._books != "changing":
+                self._settle()
             counts = [
                 (len(each.waiting), len(each.admitted), each.pages.count, each.pages.free, each.preemptions)
                 for each in self.schedulers
             ]
         return Stats(*map(sum, zip(*counts, strict=True)))
 
+    @_changing
     def clear_prefix_cache(self) -> None:
-        with self._changing():
-            for scheduler in self.schedulers:
-                scheduler.pages.forget_all()
+        for scheduler in self.schedulers:
+            scheduler.pages.forget_all()
 
     def close(self) -> None:
         with self.lock:
@@ -140,32 +169,26 @@ class Runner:
             raise RuntimeError("this engine is closed")
         return self.schedulers
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """An exception can leave the books half written, so the next change starts from the requests alone."""
-        with self.lock:
-            self._open()
-            was_consistent, self._consistent = self._consistent, False
-            if not was_consistent:
-                self._rescued = list(dict.fromkeys(self._rescued + self.requests))
-                for scheduler in self.schedulers:
-                    scheduler.reset()
-                for request in filter(lambda request: request.running, self._rescued):
-                    if request.transcript:
-                        request.transcript.restart()  # It may have read tokens that were never recorded.
-                    self.schedulers[0].submit(request)
-                self._rescued = []
-            while self.abandoned:
-                self._cancel([self.abandoned[0]])
-                self.abandoned.popleft()
-            yield
-            self._consistent = True
+    @_changing
+    def _settle(self) -> None:
+        """Like any change, this first applies those that were put off."""
 
-    def _cancel(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            request.mark_cancelled()
+    def _catch_up(self, interrupted: bool) -> None:
+        """An exception can leave the books half written, so the next change starts from the requests alone."""
+        if interrupted:
+            self._rescued = list(dict.fromkeys(self._rescued + self.requests))
             for scheduler in self.schedulers:
-                scheduler.remove(request)
+                scheduler.reset()
+            for request in filter(lambda request: request.running, self._rescued):
+                if request.transcript:
+                    request.transcript.restart()  # It may have read tokens that were never recorded.
+                self.schedulers[0].submit(request)
+            self._rescued = []
+        while self.abandoned:
+            self.abandoned[0].mark_cancelled()
+            for scheduler in self.schedulers:
+                scheduler.remove(self.abandoned[0])
+            self.abandoned.popleft()
 
 
 def _charge_compilation(runner: "weakref.ref[Runner]", seconds: float) -> None:

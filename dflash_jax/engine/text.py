@@ -65,7 +65,7 @@ class Tokenizer:
         if not text:
             raise ValueError("the prompt is empty")
         if len(text) > max_context * self._longest_token:
-            raise ValueError(f"the prompt's {len(text)} characters cannot fit in max_context={max_context} tokens")
+            raise ValueError(f"the prompt's {len(text)} characters cannot fit in the model's {max_context} tokens")
         text.encode()  # Names a stray surrogate, which the tokenizer would report as a wrong type.
         return Text(text, templated)
 

@@ -16,6 +16,7 @@ from dflash_jax.capture import Captures, Header, Record
 from dflash_jax.capture.shards import SUFFIX, Shard, shard_paths, write_shard
 from dflash_jax.engine.prompts import read_prompts
 from dflash_jax.models.checkpoint import Source
+from dflash_jax.progress import progress_bar
 from dflash_jax.training.answers import Answerer, Question
 from dflash_jax.training.batches import Texts
 from dflash_jax.training.recipe import Sizes
@@ -106,16 +107,14 @@ class Questions:
 
     def ask(self, folder: Path, header: Header, deadline: float, progress: bool | None) -> list[Record]:
         """Stores the answers that `folder` lacks, a shard a wave, until `deadline`. Returns all but the held-out."""
-        from tqdm.auto import tqdm
-
         paths = shard_paths(folder / ANSWERS) if (folder / ANSWERS).is_dir() else []
         records, asked = [record for path in paths for record in Shard(path)], int(paths[-1].stem) if paths else 0
         held = [] if stored_answers(folder / HELD_OUT) else self.held_out
         team = self.answerer.team
         team.check_same(answers=asked, unanswered_held_out=len(held))
         wave = min(team.meet(self.answerer.engine.limits.max_batch)) * team.size * (8 if on_gpu() else 2)
-        total, hidden = None if self.count == math.inf else self.count, None if progress is None else not progress
-        with tqdm(desc="answering", total=total, initial=asked, unit="answer", leave=False, disable=hidden) as bar:
+        total = None if self.count == math.inf else self.count
+        with progress_bar(progress, desc="answering", total=total, initial=asked, unit="answer", leave=False) as bar:
             while held or (asked < self.count and not (records and team.leaders(time.monotonic() > deadline))):
                 # Waves are alike in size, and the held-out join the first, for another batch size would compile.
                 left = min(self.count - asked, 2 * wave)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dflash_jax.progress import progress_bar
 from dflash_jax.training.checkpoints import Position
 from dflash_jax.training.lessons import Lesson
 
@@ -29,14 +30,12 @@ class Metrics:
     """It raises for a step that went wrong, so none that is settled has. With no `path`, that is all that it does."""
 
     def __init__(self, path: Path | None, position: Position, progress: bool | None) -> None:
-        from tqdm.auto import tqdm
-
         self._file = path.open("ab", buffering=0) if path else None
         if self._file:  # Steps since the checkpoint will be taken again.
             self._file.truncate(min(position.metrics_bytes, self._file.tell()))
         self._flights: collections.deque[Flight] = collections.deque()
-        layout, hidden = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}", progress is False
-        self._bar = tqdm(total=1, bar_format=layout, leave=False, disable=None if progress is None else hidden)
+        layout = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        self._bar = progress_bar(progress, total=1, bar_format=layout, leave=False)
         self._shown: dict[str, Any] = {}
 
     def add(self, flight: Flight, share: float) -> None:
