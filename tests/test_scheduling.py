@@ -271,7 +271,7 @@ def at_line(count, action):
 
     def trace(frame, event, argument):
         # Python itself cannot be interrupted between a `with` block's end and the release of its lock.
-        if "/dflash_jax/engine/" not in frame.f_code.co_filename or frame.f_code.co_name in ("change", "stats"):
+        if "/dflash_jax/engine/" not in frame.f_code.co_filename or frame.f_code.co_name == "change":
             return None
         if event == "line" and next(lines) == count:
             action()

@@ -45,7 +45,7 @@ class Intake:
         return self._tokenizer
 
     def render(self, conversation: Any, /, **options: Any) -> Text:
-        return self.require_tokenizer().render(conversation, self._limits.model_context, options)
+        return self.require_tokenizer().render(conversation, self._limits.max_context, options)
 
     def prepare(self, prompt: Any, /, **options: Any) -> Any:
         """A checked `Text`, or else the ids as they came."""
@@ -53,9 +53,7 @@ class Intake:
             return self.render(prompt, **options)
         if options:
             raise ValueError(f"template options ({', '.join(options)}) need a conversation, not a raw prompt")
-        if isinstance(prompt, str):
-            return self.require_tokenizer().checked(prompt, self._limits.model_context)
-        return prompt
+        return self.require_tokenizer().checked(prompt, self._limits.max_context) if isinstance(prompt, str) else prompt
 
     def encode(self, prepared: list[Any]) -> list[Any]:
         return self._tokenizer.encode(prepared) if self._tokenizer else prepared

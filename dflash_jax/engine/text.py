@@ -65,7 +65,10 @@ class Tokenizer:
         if not text:
             raise ValueError("the prompt is empty")
         if len(text) > max_context * self._longest_token:
-            raise ValueError(f"the prompt's {len(text)} characters cannot fit in the model's {max_context} tokens")
+            raise ValueError(
+                f"the prompt's {len(text)} characters cannot fit in max_context={max_context} tokens (at most the "
+                "model's limit, and the pool's size, which kv_tokens or offload=True raises)"
+            )
         text.encode()  # Names a stray surrogate, which the tokenizer would report as a wrong type.
         return Text(text, templated)
 
