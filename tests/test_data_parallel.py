@@ -29,6 +29,7 @@ from dflash_jax.cli import main
 from dflash_jax.sharding import AXIS
 from dflash_jax.training import Objective, Recipe, Texts, TrainState
 from dflash_jax.training.metrics import Metrics
+from dflash_jax.training.team import Team
 from tests import tiny, tiny_v4
 
 FLAGS = ["--family=dspark", "--rank=8", "--layers=1", "--block-size=4", "--tokens=64", "--anchors=16"]
@@ -193,7 +194,15 @@ def be_process(own, root, scenes):
             signal.raise_signal(signal.SIGTERM)
         if (own, scene, flight.row["step"]) == (1, "failure", 5):
             raise OSError("the disk is gone")
+        if (own, scene, flight.row["step"]) == (1, "second interrupt", 5):
+            Team._wait_for = interrupt_once
+        if (own, scene, flight.row["step"]) == (0, "second interrupt", 5):
+            time.sleep(0.5)
         add(self, flight, share)
+
+    def interrupt_once(team, key, wait_for=Team._wait_for):
+        Team._wait_for = wait_for
+        raise KeyboardInterrupt
 
     def note_write(event, details):
         writes = event in ("os.mkdir", "os.rename", "os.remove") or (event == "open" and details[2] & os.O_ACCMODE)
@@ -221,12 +230,15 @@ def pair(tmp_path_factory, chat_model):
         scenes = {
             "sigterm": [*run, *joining, f"--process-id={own}"],
             "failure": run,
-            "the end": run,
+            "second interrupt": run,
+            "the end": [*run, f"--checkpoint-seconds={[600, 0.001][own]}"],
             "finished": run,
             "fast clock": command(chat_model, root / "minutes", "--minutes=0.03"),
             "other seed": command(chat_model, root / "seeds", f"--seed={own}"),
             "other folder": command(chat_model, root / f"folder-{own}"),
             "odd devices": [*run, "--devices=3"],
+            "other devices": [*run, f"--devices={2 + 2 * own}"],
+            "one bad flag": [*run, "--template-options=" + "{}"[: 2 - own]],
         }
         arguments = [sys.executable, "-m", "tests.test_data_parallel", json.dumps([own, str(root), scenes])]
         return subprocess.Popen(arguments, stdout=subprocess.PIPE, cwd=Path(__file__).parent.parent, text=True)
@@ -255,6 +267,8 @@ def test_a_signal_or_a_failure_in_one_process_stops_both(pair):
     assert "stopped at step 3, which is saved" in first["sigterm"][2]
     assert first["failure"] == [1, "", "dflash-jax: error: process 1: the disk is gone\n"]
     assert second["failure"] == [1, "", "dflash-jax: error: the disk is gone\n"]
+    assert first["second interrupt"] == [130, "", "dflash-jax: process 1 was interrupted\n"]
+    assert second["second interrupt"][0] == 130
 
 
 def test_a_budget_in_minutes_goes_by_the_first_processs_clock(pair):
@@ -269,6 +283,8 @@ def test_a_budget_in_minutes_goes_by_the_first_processs_clock(pair):
         ("other seed", "process 1 has seed=1, and process 0 0"),
         ("other folder", "folder-1 is not the folder that the first process writes"),
         ("odd devices", "--devices 3 cannot be taken equally from 2 processes"),
+        ("other devices", "process 1 has devices=[0, 1, "),
+        ("one bad flag", "--template-options"),
     ],
 )
 def test_processes_that_do_not_match_are_both_told(pair, scene, message):

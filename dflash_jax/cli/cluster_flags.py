@@ -1,6 +1,8 @@
 """The flags that spread training over devices and processes."""
 
 import dataclasses
+import signal
+import sys
 
 import jax
 from jax.sharding import Mesh
@@ -36,7 +38,11 @@ class ClusterFlags:
         checks.integer("--process-id", self.process_id, 0, checks.integer("--num-processes", self.num_processes, 1) - 1)
         # By default JAX listens on every interface, and asks cloud services for the settings that it is not given.
         listening = self.coordinator_address if host in _LOOPBACK else None
+        if sys.stderr.isatty():
+            print(f"Waiting for {self.num_processes} processes at {self.coordinator_address}.", file=sys.stderr)
+        before = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler cannot end this wait.
         jax.distributed.initialize(*given, cluster_detection_method="deactivate", coordinator_bind_address=listening)
+        signal.signal(signal.SIGINT, before)
 
     def mesh(self) -> Mesh | None:
         processes, devices = jax.process_count(), jax.devices()

@@ -9,11 +9,13 @@ from typing import Literal
 
 import jax
 import tyro
+from jax.sharding import Mesh
 
 from dflash_jax.cli.cluster_flags import ClusterFlags
 from dflash_jax.cli.engine_flags import EngineFlags
 from dflash_jax.cli.sampling_flags import json_object
 from dflash_jax.training import Recipe, train
+from dflash_jax.training.team import Team
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,13 +56,14 @@ class Train:
     def run(self) -> None:
         names = "prompts", "captures", "eval_prompts", "init", "raw", "dtype"
         options = {name: getattr(self, name) for name in names} | dataclasses.asdict(self.recipe)
-        template = json_object("--template-options", self.template_options)
+        with Team(Mesh(jax.devices(), ("data",))):  # So that one process's bad flag stops the others.
+            template, mesh = json_object("--template-options", self.template_options), self.cluster.mesh()
         logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure that it raises, at length.
         if not (leads := jax.process_index() == 0):
             logging.getLogger("dflash_jax").setLevel(logging.ERROR)
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's notice saves the step too.
         try:
-            report = train(self.model, self.out, template_options=template, mesh=self.cluster.mesh(), **options)
+            report = train(self.model, self.out, template_options=template, mesh=mesh, **options)
         finally:
             signal.signal(signal.SIGTERM, before)
         if leads:

@@ -60,6 +60,8 @@ def assemble(
             raise ValueError("a DFlash2 drafter with sample_from_anchor or a smaller draft_vocab_size is not supported")
 
     tensors, biased, mesh = open_tensors(target.embedding.dtype), attention_biases(options), mesh_of(target)
+    with checks.about("the drafter: "):
+        decoder_config.on(mesh)
     decoder = read_decoder(tensors, "", decoder_config, head_norms=True, biased=biased, convolved=convolved, mesh=mesh)
     fc = Projection(take(tensors, "fc.weight", hidden, len(config.taps) * config.target_hidden_size, mesh=mesh, axis=1))
     drafter = DFlash(decoder, fc, tensors.take("hidden_norm.weight", hidden), context_projection(decoder), config)

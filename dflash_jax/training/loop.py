@@ -67,8 +67,9 @@ class Loop:
                 if share < 1 and int(share * _EVALUATIONS) > int(before * _EVALUATIONS):
                     metrics.settle()
                     metrics.write({"step": position.step, "tau": programs.tau(state.drafter(), self.held_out)})
-                stopping = any(team.meet(self.interrupted.is_set()))
-                if stopping or share >= 1 or position.seconds - saved >= self.recipe.checkpoint_seconds:
+                due = share >= 1 or position.seconds - saved >= self.recipe.checkpoint_seconds
+                stops, dues = zip(*team.meet((self.interrupted.is_set(), due)), strict=True)
+                if (stopping := any(stops)) or any(dues):
                     position.metrics_bytes = metrics.settle()
                     position.seconds = saved = team.leaders(time.monotonic() - origin)  # With no step in flight.
                     checkpoints.save(state, position)

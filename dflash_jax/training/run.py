@@ -104,6 +104,7 @@ def train(
     started, mesh = time.monotonic(), flattened(mesh)
     check_no_other(mesh)
     with Team(mesh) as team, RunFolder(out, team) as folder:
+        team.check_same(devices=mesh and mesh.device_ids.tolist())
         plan, progress = Recipe(**recipe), progress if team.leads else False
         asked, evaluated = data.by_place("prompts", prompts), data.by_place("eval_prompts", eval_prompts)
         if captures is not None and (asked or plan.openers or plan.answers):

@@ -44,7 +44,13 @@ class Team:
         if self.size == 1:
             return [value]
         self._post({"value": value})
-        values = [self._read(member) for member in self._members]
+        try:
+            values = [self._read(member) for member in self._members]
+        except KeyboardInterrupt:  # Else a latecomer would find its value, and go on to a collective without it.
+            self._store.key_value_set(self._key(self._turn, "left"), str(self._own), allow_overwrite=True)
+            raise
+        if leaver := self._find(self._key(self._turn, "left")):
+            raise KeyboardInterrupt(f"process {leaver} was interrupted")
         self._store.key_value_delete(self._key(self._turn - 1, self._own))  # All have read it, to have come this far.
         return values
 
@@ -80,13 +86,17 @@ class Team:
     def _wait_for(self, key: str) -> str:
         """Without limit, for JAX ends every process once one has died. Its blocking read would hold back Ctrl-C."""
         pause = _SHORTEST_PAUSE
-        while True:
-            try:
-                return self._store.key_value_try_get(key)
-            except jax.errors.JaxRuntimeError as error:
-                if "NOT_FOUND" not in str(error):
-                    raise
+        while (text := self._find(key)) is None:
             time.sleep(pause := min(pause * 1.25, _LONGEST_PAUSE))
+        return text
 
-    def _key(self, turn: int, member: int) -> str:
-        return f"{self._name}/{turn}/{member}"
+    def _find(self, key: str) -> str | None:
+        try:
+            return self._store.key_value_try_get(key)
+        except jax.errors.JaxRuntimeError as error:
+            if "NOT_FOUND" not in str(error):
+                raise
+        return None
+
+    def _key(self, turn: int, name: int | str) -> str:
+        return f"{self._name}/{turn}/{name}"
