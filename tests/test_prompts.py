@@ -15,6 +15,7 @@ SAVED = {
     "clean": lambda lines: "\n".join(lines) + "\n",
     "byte-order mark": lambda lines: "\ufeff" + "\n".join(lines),
     "joined files with marks": lambda lines: "".join(f"\ufeff{line}\n" for line in lines),
+    "two marks": lambda lines: "\ufeff\ufeff" + "\n".join(lines),
     "CRLF": lambda lines: "\r\n".join(lines) + "\r\n",
     "CR": lambda lines: "\r".join(lines),
     "blank lines": lambda lines: "\n" + "\n \t\n\n".join(lines) + "\n\n",
@@ -27,6 +28,22 @@ SAVED = {
 def test_each_form_holds_the_same_prompts(tmp_path, name, form):
     (tmp_path / name).write_bytes(SAVED[form](LINES[name]).encode())
     assert list(read_prompts(tmp_path / name).values()) == TEXTS
+
+
+def test_a_table_with_both_columns_leaves_one_null(tmp_path):
+    messages = [{"role": "user", "content": "b"}]
+    rows = {"prompt": "a", "messages": None}, {"prompt": None, "messages": messages}
+    (tmp_path / "table.ndjson").write_text("\n".join(map(json.dumps, rows)))
+    assert read_prompts(tmp_path / "table.ndjson") == {1: "a", 2: messages}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_not_taken_for_plain_text(tmp_path, indent):
+    (tmp_path / "prompts.txt").write_text(json.dumps([{"prompt": "a"}], indent=indent))
+    with pytest.raises(ValueError, match="line 1"):
+        read_prompts(tmp_path / "prompts.txt")
+    (tmp_path / "prompts.txt").write_text("[INST] a")
+    assert read_prompts(tmp_path / "prompts.txt") == {1: "[INST] a"}
 
 
 def test_the_command_answers_a_messy_file_as_a_clean_one(chat_model, tmp_path, capsys, monkeypatch):
@@ -50,6 +67,7 @@ def test_the_command_answers_a_messy_file_as_a_clean_one(chat_model, tmp_path, c
         (b'{"prompt": "b",}', "not one JSON object"),
         (b"[", "not one JSON object .* one on each line"),
         (b'{"prompt": null}', "expected either"),
+        (b'{"prompt": "b", "messages": []}', "it has both"),
         (b'{"messages": []}', "a conversation must be"),
         ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
         ('{"prompt": "b"}'.encode("utf-16-le"), "not UTF-8"),
