@@ -36,7 +36,7 @@ class Sampler(dj.Drafter):
     claimed: jax.Array
 
     def propose(self, cache, target, history):
-        drafts = jax.random.categorical(jax.random.key(history.table.lengths[0]), jnp.log(self.q), shape=(1, 1))
+        drafts = jax.random.categorical(history.keys[0], jnp.log(self.q), shape=(1, 1))
         return dj.Tree.chain(history.anchor, drafts).replace(probs=jnp.broadcast_to(self.claimed, (1, 2, 8)))
 
 
@@ -158,6 +158,24 @@ def test_a_bias_that_has_nothing_to_do_with_the_drafts():
 def test_a_drafter_that_samples_must_tell_the_truth():
     q, rule = jnp.array([0.5, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05]), dj.CoinRule()
     assert [distribution(Sampler(q, claimed), rule).passed for claimed in (q, q[::-1])] == [True, False]
+
+
+def test_a_drafter_that_samples_gives_one_prompt_the_targets_distribution():
+    q = jnp.full(8, 1 / 8)
+    engine = dj.Engine(Table(RANDOM.embedding[:1].repeat(8, axis=0)), Sampler(q, q), accept_rule=dj.CoinRule(), **SIZES)
+    params = consecutive_seeds(dataclasses.replace(SAMPLED, max_new_tokens=2), 600)
+    drafted = [out.token_ids[1] for out in engine.generate([[0]] * 600, params)]
+    np.testing.assert_allclose(np.bincount(drafted, minlength=8) / 600, jax.nn.softmax(RANDOM.embedding[0]), atol=0.05)
+
+
+def test_a_new_engine_is_checked_with_what_its_rule_reads_now():
+    def rule(tree, choices):
+        return current(tree, choices)
+
+    current = dj.CoinRule()
+    assert distribution(Counter(), rule).passed
+    current = accept_all
+    assert not distribution(Counter(), rule).passed
 
 
 def test_comparing_nothing_raises(outputs):

@@ -78,7 +78,8 @@ def test_the_mtp_head_drafts_as_its_formula_does(folder, golden, monkeypatch):
             poisoned(drafter.empty_cache(3, 128)), Committed(taps, jnp.roll(text, -1), counts, table)
         )
         monkeypatch.setattr(mtp, "best_token", lambda logits: seen.append(logits[0, 0]) or logits.argmax(axis=-1))
-        return drafter.propose(cache, target, History(text, table.advance(counts), counts)).tokens[0], jnp.array(seen)
+        history = History(text, table.advance(counts), counts, seeds=None)
+        return drafter.propose(cache, target, history).tokens[0], jnp.array(seen)
 
     for length, name in [(tiny_v4.MTP_AT, "mtp_logits"), (tiny_v4.MTP_EARLY_AT, "mtp_early_logits")]:
         tokens, logits = draft_logits(length)

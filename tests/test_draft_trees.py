@@ -19,7 +19,7 @@ from tests.test_cuda_lowering import lower
 
 def history_of(text, ends, budgets):
     table = PageTable(jnp.zeros((len(ends), 1), jnp.int32), jnp.array(ends))
-    return History(jnp.array(text, jnp.int32), table, jnp.array(budgets))
+    return History(jnp.array(text, jnp.int32), table, jnp.array(budgets), seeds=None)
 
 
 def paths_of(tokens, parents):

@@ -11,7 +11,7 @@ from dflash_jax.drafters import History, NGram, bundled, load_drafter
 from dflash_jax.drafters.dflash_files import default_taps
 from dflash_jax.models import load_target
 from tests import tiny
-from tests.doubles import greedy, prefilled
+from tests.doubles import COUNTER, Follower, greedy, prefilled
 
 pytestmark = pytest.mark.usefixtures("one_shape")
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("one_shape")
 def draft(target, drafter):
     """The drafter's logits and tree at the golden anchor, after a prefill in three chunks."""
     state = prefilled(target, drafter, tiny.TOKENS[: tiny.ANCHOR_AT + 1], tiny.ANCHOR_AT // 3, chunks=3)
-    inputs = drafter, state.caches.drafter, target, History(state.sampler.tokens, state.table, jnp.array([20]))
+    inputs = drafter, state.caches.drafter, target, state.history().replace(budgets=jnp.array([20]))
     first = int(not drafter.config.shifted)
     return jax.jit(lambda drafter, *rest: (drafter.next_block(*rest)[1][0, first:], drafter.propose(*rest)))(*inputs)
 
@@ -128,6 +128,39 @@ def test_unknown_tensors_are_refused(tmp_path, target):
         load(tmp_path, target, {}, {"prefix_gru.weight": np.zeros(1, "f")})
 
 
+def test_a_cache_may_be_what_prepare_keeps():
+    class Keeper(Follower):
+        prior: jax.Array | None = None
+
+        def prepare(self, target):
+            return self.replace(prior=target.embedding)
+
+        def empty_cache(self, pages, page_size):
+            return self.prior, self.prior, jnp.zeros(self.prior.shape)
+
+    assert dj.Engine(COUNTER, Keeper(2)).generate([[0]], greedy(5))[0].token_ids == [1, 2, 3, 4, 5]
+    assert not COUNTER.embedding.is_deleted()
+
+
+def test_slips_in_your_own_drafter_or_rule_are_named():
+    class Bare(dj.Drafter):
+        def propose(self, cache, target, history):
+            return history.anchor
+
+    with pytest.raises(ValueError, match=r"Bare\.propose must return a dflash_jax\.Tree"):
+        dj.Engine(COUNTER, Bare())
+    with pytest.raises(TypeError, match=r"Tapping\.taps would be traced"):
+
+        class Tapping(dj.Drafter):
+            taps: tuple = (0,)
+
+    engine = dj.Engine(COUNTER, Follower(2), accept_rule=lambda tree, choices: choices.noise(4))
+    with pytest.raises(ValueError, match="purpose must be an integer from 0 to 3"):
+        engine.generate([[0]], greedy(5))
+    with pytest.raises(AttributeError, match="accept_rule"):
+        engine.accept_rule = dj.CoinRule()
+
+
 def test_the_engine_checks_a_drafter_object(tmp_path, dflash):
     with pytest.raises(ValueError, match="another model"):
         dj.Engine(load_target(tiny.write(tmp_path, tiny.LLAMA)), dflash)
@@ -145,7 +178,7 @@ def test_the_engine_checks_a_drafter_object(tmp_path, dflash):
 def test_ngram(text, drafts):
     tokens = jnp.array([text + [text[-1]] * (12 - len(text))])  # What lies past the anchor must not match.
     table = PageTable(jnp.zeros((1, 1), int), jnp.array([len(text) - 1]))
-    tree = jax.jit(NGram.propose)(NGram(nodes=4), None, None, History(tokens, table, jnp.array([9])))
+    tree = jax.jit(NGram.propose)(NGram(nodes=4), None, None, History(tokens, table, jnp.array([9]), seeds=None))
     assert tree.tokens.tolist() == [[text[-1], *drafts]]
 
 

@@ -182,6 +182,8 @@ def test_bad_conversations_are_named(engine, conversation, options, message):
         ({"dtype": "int8"}, "dtype"),
         ({"drafter": "mtp"}, "mtp"),
         ({"drafter": object()}, "subclass"),
+        ({"drafter": dj.Drafter}, r"give an instance, Drafter\("),
+        ({"accept_rule": dj.CoinRule}, "accept_rule is the class CoinRule"),
     ],
 )
 def test_bad_engine_options_are_named(chat_model, options, message):

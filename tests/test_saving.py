@@ -57,14 +57,25 @@ def test_generation_resumes_in_a_new_process(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def states(target, dflash, tmp_path_factory):
+def divided(tmp_path_factory):
+    mesh = jax.make_mesh((2,), ("model",), devices=jax.devices("cpu"))
+    return load_target(tiny.write(tmp_path_factory.mktemp("divided"), tiny.QWEN3), mesh=mesh)
+
+
+def test_a_restored_state_is_all_on_its_targets_mesh(divided, states, tmp_path):
+    """Orbax commits each array to its devices, and a program refuses arrays that are committed to different ones."""
+    orbax.save(tmp_path / "state", states["mesh"])
+    restored = orbax.load(tmp_path / "state", states["mesh"])
+    assert jax.jit(lambda target, state: state.sampler.lengths + 1, keep_unused=True)(divided, restored) == 4
+
+
+@pytest.fixture(scope="module")
+def states(target, dflash, divided, tmp_path_factory):
     def create(*models, **options):
         return DecodeState.create(*models, PROMPTS[:1], PARAMS[0], **options)
 
     folder = tiny_v4.write(tmp_path_factory.mktemp("v4"))
     v4, halved = load_target(folder), jax.tree.map(lambda x: x.astype("bfloat16"), target)
-    mesh = jax.make_mesh((2,), ("model",), devices=jax.devices("cpu"))
-    divided = load_target(tiny.write(tmp_path_factory.mktemp("divided"), tiny.QWEN3), mesh=mesh)
     ids = jax.numpy.arange(48)
     return {
         "offloaded": create(target, dflash, caches=Caches.on_host(target, dflash, 2)),

@@ -33,10 +33,11 @@ def plot_acceptance(
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The share of rounds that accepted a draft at each position. A `BenchReport` gives a line for each drafter."""
+    label = "" if label is None else str(label)
     if isinstance(results, BenchReport):
-        lines = {" ".join(filter(None, [label, each.name])): each.acceptance for each in results.decoders[1:]}
+        lines = {f"{label} {each.name}".strip(): each.acceptance for each in results.decoders[1:]}
     else:
-        lines = {label or "": acceptance(_round_lengths(results))}
+        lines = {label: acceptance(_round_lengths(results))}
     ax = _axes(ax)
     for name, shares in lines.items():
         # Each line ends at the first position that no round reached.

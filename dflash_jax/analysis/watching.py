@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,16 @@ _ROUNDS_A_SCAN = 4
 # Their KV is beside the engine's pool, not in it.
 _MOST_TOGETHER = 8
 
-_prefill = jax.jit(decoding.prefill, static_argnums=3, donate_argnums=2)
+
+class _Programs:
+    """One engine's. Shared ones would outlive it, and keep whatever a rule or drafter read when it was first traced."""
+
+    def __init__(self, accept_rule: AcceptRule) -> None:
+        self.prefill = jax.jit(functools.partial(decoding.prefill), static_argnums=3, donate_argnums=2)
+        self.scan = jax.jit(functools.partial(_scan, accept_rule), static_argnums=(3, 4), donate_argnums=2)
+
+
+_programs = weakref.WeakKeyDictionary[Engine, _Programs]()
 
 
 def checked_requests(
@@ -55,12 +65,11 @@ def watch(engine: Engine, requests: Sequence[Request], nodes: int | None, observ
     if any(request.grammar for request in requests):
         raise ValueError("json_schema and regex cannot be traced: the host makes their masks, between rounds")
     target, drafter = engine.target, engine.drafter.prepare(engine.target)
-    # A bound method hashes by identity, so that the rule itself need not be hashable.
-    statics = nodes, engine.accept_rule.__call__, observer  # type: ignore[operator]
+    programs = _programs.setdefault(engine, _Programs(engine.accept_rule))
     for group in itertools.batched(requests, min(engine.limits.max_batch, _MOST_TOGETHER)):
         state, scans = _start(engine, drafter, group), list[Any]()
         while not scans or any(request.running for request in group):
-            state, (verdicts, seen) = _scan(target, drafter, state, *statics)
+            state, (verdicts, seen) = programs.scan(target, drafter, state, nodes, observer)
             scans.append(jax.device_get(seen))
             for index in range(_ROUNDS_A_SCAN):
                 _record(group, _at(jax.device_get(verdicts), index))
@@ -86,14 +95,13 @@ def _start(engine: Engine, drafter: Drafter, requests: Sequence[Request]) -> Dec
     state = DecodeState.create(target, drafter, **inputs, **engine.sampler_options)
     chunk = engine.limits.chunk_bucket(len(requests) * state.branches, longest)
     while state.unread.any():
-        state, verdict = _prefill(target, drafter, state, chunk)
+        state, verdict = _programs[engine].prefill(target, drafter, state, chunk)
         _record(requests, jax.device_get(verdict))
     return state
 
 
-@jax.jit(static_argnums=(3, 4, 5), donate_argnums=2)
 def _scan(
-    target: Target, drafter: Drafter, state: DecodeState, nodes: int | None, accept_rule: AcceptRule, observer: Observer
+    accept_rule: AcceptRule, target: Target, drafter: Drafter, state: DecodeState, nodes: int | None, observer: Observer
 ) -> tuple[DecodeState, tuple[Verdict, Any]]:
     def one_round(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Verdict, Any]]:
         given: list[Choices] = []

@@ -41,7 +41,8 @@ def prefill(
 
 def offer(target: Target, drafter: Drafter, history: History, cache: Any) -> Tree:
     """The drafter's proposal as it stands, with its shapes checked."""
-    tree = drafter.propose(cache, target, history)
+    if not isinstance(tree := drafter.propose(cache, target, history), Tree):
+        raise ValueError(f"{type(drafter).__name__}.propose must return a dflash_jax.Tree, not {tree!r:.60}")
     batch, offered, vocab_size = len(history.tokens), tree.tokens.shape[-1], len(target.embedding)
     if tree.tokens.shape != (batch, offered) or tree.parents.shape not in ((batch, offered), (1, offered)):
         raise ValueError(

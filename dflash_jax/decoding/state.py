@@ -17,6 +17,7 @@ from dflash_jax.drafters import Drafter, History
 from dflash_jax.models import Shortlist, Target, is_stateful, mesh_of
 from dflash_jax.sampling import SamplerState, SamplingParams, Status
 from dflash_jax.sampling.state import one_each, padded
+from dflash_jax.sharding import placed
 
 
 class Caches(struct.PyTreeNode):
@@ -37,7 +38,9 @@ class Caches(struct.PyTreeNode):
             return model.empty_cache(*sizes)
 
         stateful = is_stateful(target) or is_stateful(drafter)
-        return cls(cache(target), cache(drafter), pages, page_size, slots if stateful else None)
+        # Caches are donated, which would delete an array that a drafter keeps, or returns twice.
+        own = jax.tree.map(lambda part: part if _is_pool(part) else jnp.copy(part), cache(drafter), is_leaf=_is_pool)
+        return cls(cache(target), own, pages, page_size, slots if stateful else None)
 
     @classmethod
     def on_host(
@@ -132,7 +135,8 @@ class DecodeState(struct.PyTreeNode):
         if caches.slots is not None:
             table = table.replace(slots=table.slots_among(caches.slots))
         shortlist = Shortlist.of(target, [each.allowed_ranges for each in params if each.max_new_tokens])
-        return cls(sampler, table, caches, Negatives.of(negative, outputs, width) if guided else None, shortlist)
+        negatives = Negatives.of(negative, outputs, width) if guided else None
+        return placed(cls(sampler, table, caches, negatives, shortlist), mesh_of(target))
 
     @property
     def branches(self) -> int:
@@ -179,7 +183,8 @@ class DecodeState(struct.PyTreeNode):
 
     def history(self, nodes: int | None = None) -> History:
         """What a drafter sees."""
-        return History(self.sampler.tokens, self.positive_table, self.budgets, self.shortlist, nodes)
+        sampler = self.sampler
+        return History(sampler.tokens, self.positive_table, self.budgets, sampler.settings.seed, self.shortlist, nodes)
 
     def outputs(self) -> list[list[int]]:
         """Each row's generated ids, copied to the host."""

@@ -1,10 +1,12 @@
 """What a drafter sees, and what it must do."""
 
+import dataclasses
 from typing import Any, Self
 
+import jax
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int32
+from jaxtyping import Float, Int32, Key, UInt32
 
 from dflash_jax.attention import PageTable
 from dflash_jax.models import Shortlist, Target
@@ -17,6 +19,7 @@ class History(struct.PyTreeNode):
     tokens: Int32[Array, "batch max_context"]
     table: PageTable
     budgets: Int32[Array, " batch"]  # Tokens still wanted; 0 for an idle row.
+    seeds: UInt32[Array, "batch 2"]
     shortlist: Shortlist | None = None  # If set, no other token can be accepted.
     # The nodes that will be verified, or None for the drafter's own choice. A larger tree is cut to its first nodes.
     nodes: int | None = struct.field(pytree_node=False, default=None)
@@ -24,6 +27,12 @@ class History(struct.PyTreeNode):
     @property
     def anchor(self) -> Int32[Array, " batch"]:
         return pick(self.tokens, self.table.lengths[:, None])[:, 0]
+
+    @property
+    def keys(self) -> Key[Array, " batch"]:
+        """For `jax.random`, from each request's seed and position. They are unrelated to the sampler's noise."""
+        seeds = jax.random.wrap_key_data(self.seeds, impl="threefry2x32")
+        return jax.vmap(jax.random.fold_in)(seeds, self.table.lengths)
 
 
 class Committed(struct.PyTreeNode):
@@ -43,6 +52,11 @@ class Drafter(struct.PyTreeNode):
 
     # Whether it multiplies by its weights once for each draft, and not once for all. `tree="auto"` prices that.
     stepwise = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if any(field.name == "taps" and field.metadata.get("pytree_node", True) for field in dataclasses.fields(cls)):
+            raise TypeError(f"{cls.__name__}.taps would be traced; declare it with struct.field(pytree_node=False)")
 
     @property
     def taps(self) -> tuple[int, ...]:

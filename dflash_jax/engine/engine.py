@@ -97,6 +97,9 @@ class Engine:
         if not hasattr(target, "embedding"):
             raise ValueError(f"Engine takes a loaded target, not {target!r}; Engine.from_pretrained loads one")
         drafter = Drafter() if drafter is None else drafter
+        for option, given in {"drafter": drafter, "accept_rule": accept_rule}.items():
+            if isinstance(given, type):
+                raise ValueError(f"{option} is the class {given.__name__}; give an instance, {given.__name__}(...)")
         if not isinstance(drafter, Drafter):
             raise ValueError(f"a drafter object must subclass dflash_jax.Drafter, and {type(drafter)} does not")
         if not callable(accept_rule):
@@ -113,8 +116,8 @@ class Engine:
         for tap in drafter.taps:
             checks.integer("a layer that the drafter taps", tap, -1, target.layer_count - 1)
         # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
-        self.tree = None if tree == "auto" and accept_rule is not accept_equal else tree
-        self.accept_rule = accept_rule
+        self._tree = None if tree == "auto" and accept_rule is not accept_equal else tree
+        self._accept_rule = accept_rule
         self.interrupted: list[Completion] = []
         self.mesh = mesh_of(target)
         prepared = placed(drafter.prepare(target), self.mesh)
@@ -133,7 +136,7 @@ class Engine:
         }
         self._options = sizes | {"tree": tree, "accept_rule": accept_rule, "implementation": implementation}
         nodes = self.tree if isinstance(self.tree, int) else 1 if self.tree else 16
-        self.limits = Limits.choose(target, drafter, nodes=nodes, **sizes)
+        self.limits = Limits.choose(target, prepared, nodes=nodes, **sizes)
         self._intake = Intake(self.tokenizer, self.generation_config, self.limits, len(target.embedding))
         self._models: tuple[Target, Drafter] | None = target, drafter
         self._news: dict[Request, None] = {}
@@ -336,6 +339,15 @@ class Engine:
     @property
     def drafter(self) -> Drafter:
         return self._require_models()[1]
+
+    @property
+    def accept_rule(self) -> AcceptRule:
+        """Like the drafter and the tree it is compiled in, so another takes `with_drafter`."""
+        return self._accept_rule
+
+    @property
+    def tree(self) -> TreeOption:
+        return self._tree
 
     @functools.cached_property
     def fingerprint(self) -> str:

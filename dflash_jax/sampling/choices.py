@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Float32, Int32
 
+from dflash_jax import checks
 from dflash_jax.sampling.penalties import node_edits
 from dflash_jax.sampling.state import SamplerState
 from dflash_jax.tree import Tree, pick
@@ -68,7 +69,7 @@ class Choices:
     def noise(self, purpose: int) -> Noise:
         """Keys of shape [batch, nodes] for the position after each node. Purposes 1 to 3 are unrelated to the draw."""
         seed = self._settings.seed
-        return Noise.at(seed[:, :1], seed[:, 1:], self._positions, purpose)
+        return Noise.at(seed[:, :1], seed[:, 1:], self._positions, checks.integer("purpose", purpose, 0, 3))
 
     def allows(
         self, nodes: Int32[Array, "#batch picks"], tokens: Int32[Array, "batch picks"]
