@@ -119,7 +119,7 @@ def test_the_divided_programs_lower_for_eight_h100s(target, family, mix):
         return training.train_step(state, target, lesson, 0.1, Objective(*mix)), lengths
 
     with jax.sharding.use_abstract_mesh(mesh):
-        traced = jax.jit(programs).trace(target, drafter, training.Batch.shapes(512, 64, 0, 48, mesh))
+        traced = jax.jit(programs).trace(target, drafter, training.Batch.shapes(512, 64, (), 48, mesh))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     kernels = ["span_attention", "span_keys_gradient", "token_losses", "add_and_norm_gradient", "rotate_qkv_gradient"]
     assert all(f'name = "{kernel}"' in text for kernel in kernels + ["convolve_gradient"] * (family == "dflash2"))

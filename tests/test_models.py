@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from dflash_jax.attention import PageTable
 from dflash_jax.models import load_target
+from dflash_jax.models.checkpoint import Checkpoint
 from dflash_jax.models.rope import Rope
 from tests import tiny
 from tests.doubles import relative_error
@@ -133,3 +134,18 @@ def test_integer_weights_are_refused(tmp_path):
     tensors = tiny.weights(tiny.LLAMA) | {"model.norm.weight": np.ones(48, np.int8)}
     with pytest.raises(ValueError, match=r"model\.norm\.weight .* I8"):
         load_target(tiny.write(tmp_path, tiny.LLAMA, tensors))
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
+    config = tiny.QWEN3 | {"tie_word_embeddings": True}
+    weights = tiny.weights(config)
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    target = load_target(tiny.write(tmp_path, config, weights), dtype="float32")
+    assert target.head is target.embedding
+    np.testing.assert_array_equal(target.head, weights["lm_head.weight"])
+
+
+def test_a_null_stop_token_leaves_the_configs(tmp_path):
+    tiny.write(tmp_path, tiny.QWEN3 | {"eos_token_id": 7})
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": null}')
+    assert Checkpoint(tmp_path).generation_config() == {"eos_token_id": 7}

@@ -1,6 +1,7 @@
 """`train` and its command, from the outside."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
@@ -181,6 +182,11 @@ def test_ctrl_c_saves_its_step_and_the_run_resumes_on_the_same_captures(model, f
         dj.train(model, out, **options)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and (out / "checkpoints" / "3").is_dir()
 
+    shutil.copy(finished[0] / "model.safetensors", out)
+    with pytest.raises(FileExistsError, match="its unfinished run would replace"):
+        dj.train(model, out, **options)
+    (out / "model.safetensors").unlink()
+
     first = (own := Captures(texts)).shards[0].path
     first.rename(tmp_path / "first")
     write_shard(first, own.header, Captures(finished[0] / "held-out")[:])
@@ -191,6 +197,26 @@ def test_ctrl_c_saves_its_step_and_the_run_resumes_on_the_same_captures(model, f
     assert dj.train(model, out, **options).texts == len(own) - 3
     assert "1 shards came to" in caplog.text
     assert [row["step"] for row in metrics(out) if "loss" in row] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_path_that_orbax_would_take_for_a_pattern_is_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="square brackets"):
+        dj.train("no model", tmp_path / "taps=[0, 1]" / "run")
+    assert not any(tmp_path.iterdir())
+
+
+def test_drafters_that_share_their_first_projection_are_told_apart(dflash):
+    longer = dflash.replace(config=dataclasses.replace(dflash.config, block_size=9))
+    others = dflash, longer, dflash.replace(context_gain=dflash.context_gain + 1)
+    assert len({training.run._digest(each) for each in others}) == 3
+
+
+def test_prepare_takes_captured_layers_by_number(target, captures):
+    records = Captures(captures)[:1]
+    batch, (_, second) = next(training.Texts.of(records, 8).in_order(1)), records[0].layers
+    np.testing.assert_allclose(training.prepare(target, batch, (second,)).taps, records[0].states[:8, 1], rtol=1e-6)
+    with pytest.raises(ValueError, match=r"this needs those of \[-1\]"):
+        training.prepare(target, batch, (-1,))
 
 
 def test_texts_with_no_prompt_length_are_told_apart_and_keep_clear_of_eval_prompts(caplog):

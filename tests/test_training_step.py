@@ -12,7 +12,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax import decoding, training
 from dflash_jax.capture import Record
-from dflash_jax.drafters import load_drafter
+from dflash_jax.drafters import load_drafter, save_drafter
 from dflash_jax.drafters.export import drafter_tensors
 from dflash_jax.training import Objective, Recipe, Texts, TrainState, losses
 from dflash_jax.training.blocks import context_of, run_blocks
@@ -117,7 +117,7 @@ def test_blocks_give_the_serving_logits_and_see_nothing_later(target, served, tm
 def plain_loss(drafter, target, lesson, objective):
     """From the definitions, with every logit held."""
     batch, shift, transitions = lesson.batch, int(not drafter.config.shifted), drafter.transitions
-    hidden, logits = (each[:, shift:] for each in block_logits(drafter, target, lesson))
+    hidden, logits = (each[:, shift:] for each in block_logits(drafter.refreshed(), target, lesson))
     states, draft = drafter.states(hidden), jnp.arange(8 - shift)
     rows = jnp.minimum(batch.anchors[:, None] + draft, 43)
     previous, labels = batch.tokens[rows], lesson.labels[rows]
@@ -234,3 +234,13 @@ def test_a_very_negative_gate_has_a_gradient(target, small):
     drafter = drafter.replace(decoder=drafter.decoder.replace(layers=layers))
     _, gradient = slopes(drafter, target, lesson_of(target, drafter), Objective())
     assert all(np.isfinite(each).all() for each in jax.tree.leaves(gradient))
+
+
+def test_a_drafter_changed_by_your_own_optimiser_is_saved_and_served_as_it_scores(target, small, tmp_path):
+    lesson = lesson_of(target, small)
+    _, gradient = slopes(small, target, lesson, Objective())
+    changed = jax.tree.map(lambda weight, slope: weight - slope, small, gradient)
+    save_drafter(changed, tmp_path, dtype=jnp.float32, target_name=tmp_path)
+    loaded = load_drafter(tmp_path, target, implementation="xla")
+    np.testing.assert_allclose(*(slopes(each, target, lesson, Objective())[0] for each in (changed, loaded)), rtol=1e-5)
+    np.testing.assert_array_equal(changed.prepare(target).context_kv.weight, loaded.context_kv.weight)

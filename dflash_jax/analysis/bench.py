@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from dflash_jax.analysis.bench_report import BenchReport, Call, Measurement
 from dflash_jax.analysis.workload import Batch, Workload
 from dflash_jax.drafters import Drafter, NGram
@@ -61,7 +63,7 @@ def bench(
     return BenchReport(
         prompts=len(prompts),
         batch=len(workload.batches[0].prompts),
-        device=next(iter(engine.target.embedding.devices())).device_kind,
+        device=next(iter(jnp.asarray(engine.target.embedding).devices())).device_kind,
         dtype=engine.target.embedding.dtype.name,
         seed=None if workload.params.greedy else workload.params.seed,
         lossy=[cause for cause, applies in lossy.items() if applies],

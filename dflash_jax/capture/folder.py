@@ -17,7 +17,7 @@ class Captures(Sequence[Record]):
     """Each record is read, and checked, when it is asked for. `names` chooses some of the shards."""
 
     def __init__(self, folder: Source, names: Sequence[str] | None = None) -> None:
-        folder = Path(folder).expanduser()
+        folder = Path(folder).expanduser().absolute()
         self.shards = [Shard(path) for path in ([folder / name for name in names] if names else _paths(folder))]
         self.header = self.shards[0].header
         for shard in self.shards:

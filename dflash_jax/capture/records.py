@@ -71,6 +71,7 @@ class Record:
     prompt_length: int
     bits: UInt8[np.ndarray, "rows layers hidden"]
     scales: Float32[np.ndarray, "rows layers"]
+    layers: tuple[int, ...] = ()  # The header's, if it was read from a shard.
 
     @property
     def positions(self) -> Int32[np.ndarray, " rows"]:

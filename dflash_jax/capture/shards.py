@@ -79,7 +79,8 @@ class Shard(Sequence[Record]):
             for index in indices:
                 rows = slice(int(ends[index] - lengths[index]), int(ends[index]))
                 tokens, positions, bits, scales = (each[rows] for each in by_row)
-                record = Record(np.append(tokens, last_tokens[index]), int(prompt_lengths[index]), bits, scales)
+                text = np.append(tokens, last_tokens[index])
+                record = Record(text, int(prompt_lengths[index]), bits, scales, self.header.layers)
                 with checks.about(f"record {index}: "):
                     if record.checksum() != checksums[index] or not np.array_equal(positions, record.positions):
                         raise ValueError("it fails its checksum")

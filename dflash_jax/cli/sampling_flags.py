@@ -71,7 +71,7 @@ class SamplingFlags:
         if self.logit_bias is not None:
             given["logit_bias"] = json_object("--logit-bias", self.logit_bias)
         if self.json_schema and not self.json_schema.lstrip().startswith("{"):
-            given["json_schema"] = json_object(self.json_schema, Path(self.json_schema).read_bytes())
+            given["json_schema"] = json_object(self.json_schema, Path(self.json_schema).expanduser().read_bytes())
         return SamplingParams.from_generation_config(config, **given)
 
 

@@ -101,7 +101,11 @@ class DFlash(Drafter):
     def prepare(self, target: Target) -> Self:
         """On one GPU, outside the exact mode, adds an 8-bit copy of its weights and the head."""
         faster = backend.on_gpu() and self.context_gain.dtype == jnp.bfloat16 and not self.decoder.config.mesh
-        return self.with_eight_bit(target) if faster else self
+        return self.refreshed().with_eight_bit(target) if faster else self.refreshed()
+
+    def refreshed(self) -> Self:
+        """With no copy of its weights that an optimiser could have left behind, or trained apart."""
+        return self.replace(context_kv=context_projection(self.decoder), eight_bit=None)
 
     def with_eight_bit(self, target: Target, least_size: int = _EIGHT_BIT_LEAST_SIZE) -> Self:
         """Small batches then draft from an 8-bit copy of each matrix of at least `least_size` weights."""

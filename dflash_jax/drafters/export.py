@@ -1,5 +1,6 @@
 """Writes DFlash-family drafters for other programs, and for `load_drafter`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,15 @@ def save_drafter(
     *,
     layout: Layout = "z-lab",
     dtype: DTypeLike = "bfloat16",
-    target_name: str | None = None,
+    target_name: Source | None = None,
 ) -> None:
     """Into a folder that holds no model yet. Speculators' layout needs `target_name`, the target's hub id or folder."""
     if not isinstance(drafter, DFlash):
         raise ValueError(f"only a DFlash, DFlash2 or DSpark drafter can be saved, not {type(drafter).__name__}")
-    if dtype not in ("bfloat16", "float32"):
+    if (dtype := dtype if isinstance(dtype, str) else np.dtype(dtype).name) not in ("bfloat16", "float32"):
         raise ValueError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}")
     folder, config = Path(folder).expanduser(), drafter_config(drafter, layout, target_name) | {"dtype": dtype}
-    if taken := [name for name in FILES if (folder / name).exists()]:
+    if taken := [path.name for path in (*map(folder.joinpath, FILES), *folder.glob("*.safetensors")) if path.exists()]:
         raise FileExistsError(f"{folder} already holds {taken[0]}; remove it or choose another folder")
     tensors = {name: np.asarray(array).astype(dtype, order="C") for name, array in drafter_tensors(drafter).items()}
     if drafter.head_token_ids is not None:
@@ -46,11 +47,11 @@ def save_drafter(
     files.write_json(folder / "config.json", config)  # Last, because nothing loads without it.
 
 
-def drafter_config(drafter: DFlash, layout: Layout, target_name: str | None) -> dict[str, Any]:
+def drafter_config(drafter: DFlash, layout: Layout, target_name: Source | None) -> dict[str, Any]:
     """Raises if the layout cannot hold this drafter."""
     if layout == "speculators" and drafter.mask_embedding is not None:
         raise ValueError("speculators' layout cannot express this drafter's mask_embedding.pt; use z-lab's")
-    return write_config(drafter_options(drafter), layout, target_name)
+    return write_config(drafter_options(drafter), layout, os.path.expanduser(target_name) if target_name else None)
 
 
 def drafter_options(drafter: DFlash) -> dict[str, Any]:

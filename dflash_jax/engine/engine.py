@@ -108,7 +108,7 @@ class Engine:
         if is_stateful(target) and tree not in ("auto", None):
             raise ValueError(f"{type(target).__name__} verifies only chains; use tree='auto' or None, not {tree}")
         drafter.check(target)
-        self.name = name
+        self.name = str(name)
         self._checkpoint: Checkpoint | None = None
         if quantize:  # It stays the same model.
             self.fingerprint = fingerprint(target)

@@ -14,7 +14,7 @@ _JSON_START = re.compile(r'\{|\[\s*($|\{\s*")')
 def read_prompts(path: Path) -> dict[int, str | Conversation]:
     """The prompts by line number. It is JSON Lines if it is so named, or if it starts as JSON does."""
     # Split as bytes, because text also breaks at characters that JSON allows inside a string.
-    numbered = enumerate(path.read_bytes().splitlines(), start=1)
+    numbered = enumerate(path.expanduser().read_bytes().splitlines(), start=1)
     lines = {number: text for number, line in numbered if (text := _decode(line, f"{path}, line {number}"))}
     if not lines:
         raise ValueError(f"{path} holds no prompts")

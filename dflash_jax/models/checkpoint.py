@@ -39,7 +39,8 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         """The model's recommended settings. Its stop tokens come from `config.json` unless it names its own."""
         path = self.folder / "generation_config.json"
-        return {"eos_token_id": self.config.get("eos_token_id")} | (read_json(path) if path.exists() else {})
+        own = {name: value for name, value in (read_json(path) if path.exists() else {}).items() if value is not None}
+        return {"eos_token_id": self.config.get("eos_token_id")} | own
 
     def tensors(self, dtype: DTypeLike) -> "Tensors":
         self._download([*_SMALL_FILES, "model*.safetensors"])

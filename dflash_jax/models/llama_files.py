@@ -22,8 +22,11 @@ def read_llama(checkpoint: Checkpoint, dtype: DTypeLike, implementation: Impleme
         biased += ("gate", "up", "down")
 
     tensors, tied = checkpoint.tensors(dtype), config.get("tie_word_embeddings", False)
-    embedding = take_table(tensors, "model.embed_tokens.weight", *table, mesh)
-    head = take_table(tensors, "lm_head.weight", *table, mesh) if not tied or "lm_head.weight" in tensors else None
+    # A tied checkpoint may keep the matrix under either name.
+    only_head = tied and "model.embed_tokens.weight" not in tensors and "lm_head.weight" in tensors
+    embedding = take_table(tensors, "lm_head.weight" if only_head else "model.embed_tokens.weight", *table, mesh)
+    has_head = not tied or ("lm_head.weight" in tensors and not only_head)
+    head = take_table(tensors, "lm_head.weight", *table, mesh) if has_head else None
     # Some tied checkpoints store the matrix twice. As in transformers, a head that differs is used.
     if tied and head is not None and jnp.array_equal(head, embedding):
         head = None

@@ -34,12 +34,13 @@ class Batch(struct.PyTreeNode):
     scales: Float32[Array, "rows layers"]
     # Each of its devices has a part of every array's first axis, and does that part of the work on the batch.
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
+    layers: tuple[int, ...] = struct.field(pytree_node=False, default=())  # Those of `bits`, where that is known.
 
     @classmethod
-    def shapes(cls, rows: int, blocks: int, layers: int, hidden: int, mesh: Mesh | None = None) -> Self:
+    def shapes(cls, rows: int, blocks: int, layers: tuple[int, ...], hidden: int, mesh: Mesh | None = None) -> Self:
         layout: list[Any] = [((size,), "int32") for size in (rows, rows, rows, blocks, blocks)]
-        layout += [((rows, layers, hidden), "uint8"), ((rows, layers), "float32")]
-        return cls(*list[Any](itertools.starmap(jax.ShapeDtypeStruct, layout))).replace(mesh=mesh)
+        layout += [((rows, len(layers), hidden), "uint8"), ((rows, len(layers)), "float32")]
+        return cls(*list[Any](itertools.starmap(jax.ShapeDtypeStruct, layout))).replace(mesh=mesh, layers=layers)
 
     def divided(self, mesh: Mesh | None) -> Self:
         """Among all of the mesh's devices. Each of its processes must give the same whole batch."""
@@ -141,4 +142,5 @@ class Texts:
         anchors = np.sort(random.permutation(anchors)[:count]) if random else anchors
         padding = 0, count - len(anchors)
         blocks = np.pad(anchors, padding, "edge"), np.pad(remaining[anchors], padding)
-        return Batch(*list[Any]((tokens, next_tokens, positions, *blocks, bits, scales))).divided(mesh)
+        batch = Batch(*list[Any]((tokens, next_tokens, positions, *blocks, bits, scales)))
+        return batch.replace(layers=records[0].layers).divided(mesh)

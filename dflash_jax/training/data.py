@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from dflash_jax import checks
 from dflash_jax.capture import Captures, Header, Record
 from dflash_jax.capture.shards import SUFFIX, Shard, shard_paths, write_shard
 from dflash_jax.engine.prompts import read_prompts
@@ -34,7 +35,7 @@ def by_place(name: str, prompts: Prompts) -> dict[str, Any]:
     if prompts is None:
         return {}
     if isinstance(prompts, str | os.PathLike):
-        return {f"{prompts}, line {line}: ": each for line, each in read_prompts(Path(prompts).expanduser()).items()}
+        return {f"{prompts}, line {line}: ": each for line, each in read_prompts(Path(prompts)).items()}
     if isinstance(prompts, Mapping) or not hasattr(prompts, "__len__") or not len(prompts):
         raise ValueError(f"{name} must be a file or a list with at least one prompt, not {str(prompts)[:60]!r}")
     return {f"{name}[{index}]: ": prompt for index, prompt in enumerate(prompts)}
@@ -48,7 +49,8 @@ def split(records: Sequence[Record], held_out: Sequence[Record], sizes: Sizes) -
     """The texts to train on, and those to measure on. No prompt is in both. With no `held_out`, it chooses some."""
     texts = Texts.of(records, sizes.tokens, [record.tokens[: record.prompt_length] for record in held_out])
     if held_out:
-        held = Texts.of(held_out, sizes.tokens)
+        with checks.about("the answers to the held-out or eval_prompts: "):
+            held = Texts.of(held_out, sizes.tokens)
     else:
         _, firsts = np.unique(texts.prompts, return_index=True)
         held = texts.only(firsts[: _held_out_count(len(firsts), sizes)])

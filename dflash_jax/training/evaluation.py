@@ -28,7 +28,7 @@ def accept_lengths(drafter: DFlash, target: Llama, lesson: Lesson) -> Int32[Arra
 
     Each of the lesson's anchors, from `Texts.in_order`, moves on to the end of its text.
     """
-    return across(lesson.batch.mesh, _replay, (None, None, 0), None)(drafter, target, lesson)
+    return across(lesson.batch.mesh, _replay, (None, None, 0), None)(drafter.refreshed(), target, lesson)
 
 
 def _replay(drafter: DFlash, target: Llama, part: Lesson) -> Array:

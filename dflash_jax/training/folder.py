@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -35,6 +36,9 @@ class RunFolder:
         self.path = Path(path).expanduser()
         if self.path.is_file():
             raise NotADirectoryError(f"{path} is a file; out must be a folder")
+        # Orbax finds a checkpoint's parts with a glob that it does not escape, and says nothing if it finds none.
+        if re.search(r"\[[^/]+\]", str(whole := self.path.resolve())):
+            raise ValueError(f"Orbax cannot save under a path with square brackets, so out cannot be {whole}")
         self._run: dict[str, Any] = {}
         self._team, self._trained = team, False
 

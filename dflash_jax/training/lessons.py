@@ -38,7 +38,10 @@ class Lesson(struct.PyTreeNode):
 def prepare(
     target: Llama, batch: Batch, taps: tuple[int, ...], *, final_state: bool = False, greedy_labels: bool = False
 ) -> Lesson:
-    """From the batch's captured states, which must be those of `taps` and then any final one, or by a forward pass."""
+    """From the batch's captured states, or by a forward pass.
+
+    States whose `layers` the batch does not name are taken to be those of `taps`, and then any final one.
+    """
     each = functools.partial(_prepare, taps=taps, final_state=final_state, greedy_labels=greedy_labels)
     return across(batch.mesh, each, (None, 0), 0)(target, batch)
 
@@ -46,13 +49,16 @@ def prepare(
 def _prepare(target: Llama, batch: Batch, taps: tuple[int, ...], *, final_state: bool, greedy_labels: bool) -> Lesson:
     (rows, stored, hidden), last = batch.bits.shape, target.layer_count - 1
     layers = (*taps, last) if (final_state or greedy_labels) and last not in taps else taps
-    if 0 < stored < len(layers):
-        raise ValueError(f"the batch holds {stored} layers' states, and this needs those of {list(layers)}")
+    if 0 < stored < len(layers) or (batch.layers and not {*layers} <= {*batch.layers}):
+        held = f"layers {list(batch.layers)}" if batch.layers else f"{stored} layers"
+        raise ValueError(f"the batch holds the states of {held}, and this needs those of {list(layers)}")
     if stored:
-        states = dequantize(batch.bits, batch.scales).astype(target.embedding.dtype).reshape(rows, -1)
+        kept = slice(None) if batch.layers in ((), layers) else [*map(batch.layers.index, layers)]
+        states = dequantize(batch.bits[:, kept], batch.scales[:, kept]).astype(target.embedding.dtype).reshape(rows, -1)
     else:
         states = read(target, batch.tokens, batch.positions, layers, batch.mesh)
-    lesson = Lesson(batch.replace(bits=None, scales=None), states[:, : len(taps) * hidden], batch.next_tokens)
+    batch = batch.replace(bits=None, scales=None, layers=())
+    lesson = Lesson(batch, states[:, : len(taps) * hidden], batch.next_tokens)
     if not (final_state or greedy_labels):
         return lesson
     # JAX 0.12.1 would fuse the norm with the joining of the taps, and then fail to tile that for a GPU.

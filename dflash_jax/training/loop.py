@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dflash_jax.drafters import DFlash
+from dflash_jax.drafters.export import FILES
 from dflash_jax.training.batches import Batch, Texts
 from dflash_jax.training.checkpoints import Checkpoints, Position
 from dflash_jax.training.folder import CHECKPOINTS
@@ -43,6 +44,8 @@ class Loop:
         with Checkpoints(folder / CHECKPOINTS, team) as checkpoints:
             if restored := checkpoints.restore(state):
                 state, position = restored
+                if self._share(position) < 1 and any((folder / name).exists() for name in FILES):
+                    raise FileExistsError(f"{folder} holds a drafter that its unfinished run would replace; move it")
             else:
                 old_tau = programs.tau(drafter, self.held_out) if programs.fine_tuning else None
                 position = Position(seconds_before=team.leaders(time.monotonic() - started), old_tau=old_tau)

@@ -46,7 +46,7 @@ def loss(drafter: DFlash, target: Llama, lesson: Lesson, objective: Objective) -
     def total(drafter: DFlash, target: Llama, part: Lesson) -> Array:
         return devices.summed(own_loss(drafter, target, part, objective), part.batch.mesh)
 
-    return across(lesson.batch.mesh, total, (None, None, 0), None)(drafter, target, lesson)
+    return across(lesson.batch.mesh, total, (None, None, 0), None)(drafter.refreshed(), target, lesson)
 
 
 def own_loss(drafter: DFlash, target: Llama, part: Lesson, objective: Objective) -> Float32[Array, ""]:

@@ -34,7 +34,7 @@ class Programs:
         drafter: DFlash,
         recipe: Recipe,
         objective: Objective,
-        stored: int,
+        stored: tuple[int, ...],
         team: Team,
         *,
         fine_tuning: bool,
@@ -64,7 +64,7 @@ class Programs:
         batches = texts.in_order(self._replayed_together, mesh=self.team.mesh)
         return tokens_a_round(drafter, self.target, map(self.lesson, batches))
 
-    def _compile(self, drafter: DFlash, stored: int) -> None:
+    def _compile(self, drafter: DFlash, stored: tuple[int, ...]) -> None:
         """Into JAX's own cache, where calls will find them."""
         target, mesh, (rows, anchors, _) = self.target, self.team.mesh, self.sizes
         batch, replayed = (

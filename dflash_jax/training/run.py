@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
+import json
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +18,7 @@ from dflash_jax import checks, files
 from dflash_jax.capture import Header, Record
 from dflash_jax.capture.shards import Shard, shard_paths
 from dflash_jax.drafters import DFlash, NGram, load_drafter, save_drafter
-from dflash_jax.drafters.export import FILES, drafter_config
+from dflash_jax.drafters.export import FILES, drafter_config, drafter_options, drafter_tensors
 from dflash_jax.engine import Engine
 from dflash_jax.models import Llama
 from dflash_jax.models.checkpoint import Source, read_json
@@ -109,6 +111,10 @@ def train(
         asked, evaluated = data.by_place("prompts", prompts), data.by_place("eval_prompts", eval_prompts)
         if captures is not None and (asked or plan.openers or plan.answers):
             raise ValueError("captures are the training data, so prompts, openers and answers cannot go with them")
+        if not isinstance(model, str | os.PathLike | Engine):
+            raise ValueError(f"model must be a hub id, a folder or an Engine, not a {type(model).__name__}")
+        if not isinstance(captures, str | os.PathLike | None):
+            raise ValueError(f"captures must be the path of a folder, not a {type(captures).__name__}")
         if checks.flag("raw", raw) and template_options:
             raise ValueError("template_options has no effect with raw")
         if isinstance(model, Engine) and dtype is not None:
@@ -140,7 +146,7 @@ def train(
             folder.claim(of_data, dataclasses.asdict(plan) | sizes._asdict() | others)
             if folder.finished:
                 return Report(**read_json(folder.path / REPORT))
-            layers = len(stored.header.layers) if stored else 0
+            layers = stored.header.layers if stored else ()
             target, drafter = devices.replicate((target, drafter), mesh) if mesh else (target, drafter)
             programs = Programs(target, drafter, plan, objective, layers, team, fine_tuning=bool(old))
             records: Sequence[Record] = []
@@ -201,4 +207,7 @@ def _check_captures(place: str, found: Header, own: Header, drafter: DFlash) -> 
 
 
 def _digest(drafter: DFlash) -> str:
-    return hashlib.sha256(np.asarray(drafter.fc.weight)[0].astype(np.float32).tobytes()).hexdigest()[:16]
+    """Of its options and the first row of each tensor."""
+    rows = (np.asarray(tensor)[0].astype(np.float32).tobytes() for tensor in drafter_tensors(drafter).values())
+    options = json.dumps(drafter_options(drafter), sort_keys=True).encode()
+    return hashlib.sha256(b"".join([options, *rows])).hexdigest()[:16]

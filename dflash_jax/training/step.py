@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Float32
 
 from dflash_jax.drafters import DFlash
-from dflash_jax.drafters.dflash import context_projection
 from dflash_jax.models import Llama
 from dflash_jax.models.decoder import Projection
 from dflash_jax.sharding import across
@@ -125,7 +124,7 @@ def _assemble(state: TrainState, weights: dict[str, Any]) -> DFlash:
     decoder = state.frozen.decoder.replace(layers=layers, final_gain=weights["final_gain"])
     parts = {name: weights[name] for name in _PARTS}
     parts["fc"] = Projection(parts["fc"].weight * (1 / state.tap_scales).astype(state.dtype))
-    return state.frozen.replace(decoder=decoder, context_kv=context_projection(decoder), **parts)
+    return state.frozen.replace(decoder=decoder, **parts).refreshed()
 
 
 def _optimizer(state: TrainState) -> Any:
