@@ -15,7 +15,7 @@ def pick(values: Shaped[Array, "batch size *rest"], index: Int32[Array, "batch p
 
 
 class Tree(struct.PyTreeNode):
-    """Node 0 is the anchor, the last token emitted, and is its own parent. Every other node follows its parent."""
+    """Node 0 is the anchor, the last token emitted, and its parent is 0 or -1. Every other follows its parent."""
 
     tokens: Int32[Array, "batch nodes"]
     parents: Int32[Array, "#batch nodes"]
@@ -30,7 +30,7 @@ class Tree(struct.PyTreeNode):
     def ancestors(self) -> Bool[Array, "batch nodes nodes"]:
         """`[b, node, other]` is true where `other` lies on the path from the anchor to `node`, both included."""
         batch, nodes = self.tokens.shape
-        above, found = self.parents, jnp.eye(nodes, dtype=bool)[None]
+        above, found = jnp.maximum(self.parents, 0), jnp.eye(nodes, dtype=bool)[None]
         for _ in range((nodes - 1).bit_length()):  # Each turn doubles the reach.
             found |= pick(found, above[..., None])
             above = pick(above, above)

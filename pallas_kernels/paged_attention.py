@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
@@ -88,9 +89,9 @@ def paged_attention(
         queries, keys, values, key_pages, value_pages, page_table, lengths, counts,
         jnp.asarray(layer, jnp.int32).reshape(1), ancestors, depths,
     )  # fmt: skip
-    rule = _Rule(causal and ancestors is None, window, dim**-0.5 if scale is None else scale)
+    rule = _Rule(causal and ancestors is None, window, dim**-0.5 if scale is None else float(scale))
     _check(operands, rule)
-    if isinstance(layer, int) and not 0 <= layer < len(key_pages):
+    if isinstance(layer, int | np.integer) and not 0 <= layer < len(key_pages):
         raise ValueError(f"layer {layer} is outside the pool's {len(key_pages)} layers")
     attend = _triton if backend.uses_triton(implementation) else _reference
     dtype = jnp.dtype(out_dtype or queries.dtype)

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 
 import dflash_jax as dj
@@ -79,3 +80,8 @@ def test_settings_are_copied_and_take_the_forms_that_json_gives():
     assert params == dj.SamplingParams(
         logit_bias={7: 1.0}, json_schema='{"type": "integer"}', allowed_ranges=((0, 9), (20, 30)), stop=["end"]
     )
+
+
+def test_arrays_and_nulls_read_as_plain_values():
+    given = {"temperature": np.array(0.5), "logprobs": np.True_, "allowed_ranges": [np.array([1, 5])], "stop": None}
+    assert dj.SamplingParams(**given) == dj.SamplingParams(temperature=0.5, logprobs=True, allowed_ranges=[(1, 5)])

@@ -31,9 +31,9 @@ class PageTable(struct.PyTreeNode):
 
     @classmethod
     def consecutive(cls, page_counts: Sequence[int], width: int | None = None) -> Self:
-        """Empty sequences that take the pool's first pages in turn."""
-        pages = np.zeros((len(page_counts), width or max(page_counts)), np.int32)
-        pages[np.arange(pages.shape[1]) < np.array(page_counts)[:, None]] = np.arange(sum(page_counts))
+        """Empty sequences that take the pool's first pages in turn. A shorter one repeats its last, not another's."""
+        counts, columns = np.array(page_counts)[:, None], np.arange(width or max(page_counts))
+        pages = (counts.cumsum(axis=0) - counts + np.minimum(columns, counts - 1)).clip(0).astype(np.int32)
         return cls(jnp.asarray(pages), jnp.asarray(np.zeros(len(page_counts), np.int32)))
 
     def advance(self, counts: Int32[Array, " batch"]) -> Self:

@@ -24,7 +24,7 @@ def prefill(
     target: Target, drafter: Drafter, state: DecodeState, chunk: int, mask: Int32[Array, "batch words"] | None = None
 ) -> tuple[DecodeState, Verdict]:
     """Commits up to `chunk` more tokens of each prompt. A row that reaches its prompt's end emits its first token."""
-    sampler, unread = state.sampler, state.unread
+    sampler, unread, chunk = state.sampler, state.unread, checks.integer("chunk", chunk, 1)
     ending, fresh = (unread <= chunk).all(axis=0), sampler.generated == 0
     # The first token needs both branches' last states, so the shorter branch keeps a token back until then.
     counts = jnp.clip(unread - (fresh & ~ending), 0, chunk).ravel()

@@ -113,12 +113,17 @@ class DecodeState(struct.PyTreeNode):
         `caches` are pools to reuse; by default they are made to fit, with pages of `page_size`. The rest is as for
         `SamplerState.create`.
         """
-        params, vocab_size = one_each(params, len(prompts)), len(target.embedding)
+        if not isinstance(drafter, Drafter):
+            raise ValueError(f"drafter must be a Drafter, not {drafter!r}; dflash_jax.Drafter() decodes plainly")
+        others = [None] * len(prompts) if negative_prompts is None else negative_prompts
+        checks.integer("the count of negative_prompts", len(others), len(prompts), len(prompts))
+        params = one_each(params, checks.integer("the count of prompts", len(prompts), 1))
+        vocab_size = len(target.embedding)
         outputs = [()] * len(prompts) if outputs is None else outputs
         limit = checks.integer("max_context", max_context or target.max_context, 1, target.max_context)
         branches = [
             (checks.prompt(ids, each.max_new_tokens, vocab_size, limit), check_negative(other, each, vocab_size, limit))
-            for ids, other, each in zip(prompts, negative_prompts or [None] * len(prompts), params, strict=True)
+            for ids, other, each in zip(prompts, others, params, strict=True)
         ]
         positive, negative = zip(*branches, strict=True)
         guided = any(map(len, negative))
@@ -165,8 +170,38 @@ class DecodeState(struct.PyTreeNode):
         """Tokens that rounds may still emit: none for a row that is finished or still in prefill."""
         return jnp.where(self.unread.any(axis=0), 0, self.sampler.budgets)
 
+    def admit(
+        self,
+        target: Target,
+        drafter: Drafter,
+        slots: Sequence[int],
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams | Sequence[SamplingParams],
+        **options: Any,
+    ) -> Self:
+        """On the host, gives `slots` to new prompts, with pages that no other running row holds. Prefill reads them.
+
+        `options` are as for `create`, but for the sizes, which are this state's.
+        """
+        size, width = self.sampler.tokens.shape
+        slots = [checks.integer("a slot", slot, 0, size - 1) for slot in slots]
+        if not len(set(slots)) == len(slots) == len(prompts):
+            raise ValueError(f"each of the {len(prompts)} prompts needs a slot of its own, not {slots}")
+        new = self.create(target, drafter, prompts, params, max_context=width, caches=self.caches, **options)
+        if new.branches != self.branches:
+            raise ValueError("prompts with guidance and a batch without it cannot be joined, nor the reverse")
+
+        staying = np.tile(np.asarray(self.sampler.running) & ~np.isin(np.arange(size), slots), self.branches)
+        free = np.setdiff1d(np.arange(self.caches.pages, dtype=np.int32), np.asarray(self.table.pages)[staying])
+        if (needed := int(new.table.pages.max()) + 1) > len(free):
+            raise ValueError(f"the prompts and their budgets need {needed} pages, and {len(free)} are free")
+        joined = self.assign(jnp.array(slots), new.replace(table=new.table.replace(pages=free[new.table.pages])))
+        narrow = self.shortlist and new.shortlist and np.isin(new.shortlist.ids, self.shortlist.ids).all()
+        table = joined.table.replace(slots=self.table.slots)
+        return joined.replace(table=table, shortlist=self.shortlist if narrow else None)
+
     def assign(self, slots: Int32[Array, " new"], new: Self) -> Self:
-        """Gives `slots` to the rows of `new`, which uses the same pools. A slot past the last drops its row."""
+        """Copies rows into `slots`, whose pages the caller chose. Under `jit`, a slot past the last drops its row."""
         size = len(self.sampler.tokens)
         sequences = jnp.where(slots < size, slots + size * jnp.arange(self.branches)[:, None], 2 * size).ravel()
         return self.replace(

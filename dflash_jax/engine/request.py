@@ -97,7 +97,7 @@ class Request:
             raise ValueError("the request is still running: step the engine until it ends, or cancel it")
         # By position, which is faster, for a call can make thousands.
         return Completion(
-            self.output,
+            self.output.copy(),
             self.text(),
             self.finish_reason,
             self.error,

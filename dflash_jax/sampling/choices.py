@@ -43,7 +43,8 @@ class Choices:
         if mask is not None and (mask.shape != allowed.shape or mask.dtype != jnp.int32):
             raise ValueError(f"mask must be int32 of shape {allowed.shape}, not {mask.dtype} of shape {mask.shape}")
         edits = node_edits(tree, settings.penalty_window, state.leaving(nodes)) if nodes > 1 else None
-        self._scoring = Scoring(logits, allowed if mask is None else allowed & mask, state.penalties, edits)
+        allowed = allowed if mask is None else allowed & mask
+        self._scoring = Scoring(jnp.asarray(logits), allowed, state.penalties, edits)
         self._positions = state.lengths[:, None] + depths
         self._settings, self._implementation = settings, state.implementation
 

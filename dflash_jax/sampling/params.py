@@ -99,6 +99,7 @@ class SamplingParams:
     logprobs: bool = False
 
     def __post_init__(self) -> None:
+        vars(self).update({name: _plain(value) for name, value in vars(self).items()})
         given = {name: value for name, value in vars(self).items() if value is not None or name not in _OPTIONAL}
         checked: dict[str, Any] = {
             **{name: checks.integer(name, given[name], *span) for name, span in _INTEGERS.items() if name in given},
@@ -174,10 +175,15 @@ class SamplingParams:
         return seeded
 
 
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX array as Python's numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _items(name: str, values: Any) -> tuple[Any, ...]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if isinstance(values, str) or not isinstance(values, Iterable | None):
         raise ValueError(f"{name} must be a list, not {values!r}")
-    return tuple(values)
+    return () if values is None else tuple(map(_plain, values))
 
 
 def _bias(bias: Any) -> dict[int, float]:
@@ -199,9 +205,7 @@ def _ranges(ranges: Any) -> tuple[tuple[int, int], ...]:
                 return start, checks.integer("the end of one of allowed_ranges", stop, start + 1)
         raise ValueError(f"allowed_ranges must hold (start, stop) pairs, not {span!r}")
 
-    if not (
-        pairs := tuple(map(pair, _items("allowed_ranges", ranges.tolist() if hasattr(ranges, "tolist") else ranges)))
-    ):
+    if not (pairs := tuple(map(pair, _items("allowed_ranges", ranges)))):
         raise ValueError("allowed_ranges is empty, which allows no token; None allows all")
     return pairs
 

@@ -31,6 +31,9 @@ def sample(
     active: Bool[Array, " batch"] | None = None,
 ) -> tuple[SamplerState, Verdict]:
     """Emits one token in each slot that is running and `active`. `mask` packs the tokens that are allowed."""
+    for name, array, like in ("logits", logits, state.penalties.counts), ("mask", mask, state.settings.allowed):
+        if array is not None and array.shape != like.shape:
+            raise ValueError(f"the state needs {name} of shape {like.shape}, not {array.shape}")
     anchor = Tree.chain(pick(state.tokens, state.lengths[:, None] - 1)[:, 0], state.tokens[:, :0])
     return verify(logits[:, None], anchor, state, mask=None if mask is None else mask[:, None], active=active)
 
