@@ -179,10 +179,11 @@ def test_bad_options_are_named(engine, tmp_path, capture, message):
 def test_the_fingerprint_follows_the_weights_and_not_their_form(target, tmp_path):
     half = load_target(tiny.write(tmp_path, tiny.QWEN3), dtype="bfloat16")
     assert fingerprint(target) == fingerprint(pack_target(half)) == dj.Engine(half, quantize="int8").fingerprint
-    assert fingerprint(target) == "3476f89af80edd82"  # Stored captures depend on it.
-    tuned = tiny.weights(tiny.QWEN3)
-    tuned["model.layers.1.mlp.down_proj.weight"] *= 1.01
-    assert fingerprint(load_target(tiny.write(tmp_path, tiny.QWEN3, tuned))) != fingerprint(target)
+    assert fingerprint(target) == "dbf38e702b355dff"  # Stored captures depend on it.
+    for name in "mlp.down_proj", "self_attn.v_proj":
+        tuned = tiny.weights(tiny.QWEN3)
+        tuned[f"model.layers.1.{name}.weight"][0] *= 1.01
+        assert fingerprint(load_target(tiny.write(tmp_path, tiny.QWEN3, tuned))) != fingerprint(target)
 
 
 def test_a_state_with_taps_gives_them_with_each_verdict(target, dflash):

@@ -3,4 +3,4 @@
 from pathlib import Path
 
 FOLDER = Path(__file__).with_name("smollm2-135m-instruct")
-EMBEDDING_SHAPE, FINGERPRINT = (49152, 576), "c31074aaf58029d9"
+EMBEDDING_SHAPE, FINGERPRINT = (49152, 576), "a5e0073f4e969a5a"

@@ -9,7 +9,7 @@ from jax import Array
 
 from dflash_jax.models.llama import Llama
 from dflash_jax.models.target import Target
-from pallas_kernels.weights import form_of, take_rows
+from pallas_kernels.weights import Weight, form_of, take_rows
 
 _EMBEDDING_ROWS = 16
 
@@ -21,9 +21,15 @@ def fingerprint(target: Target) -> str:
 
 @jax.jit
 def _sample(target: Target) -> Array:
-    """The embedding's first rows, and the first row of each layer's down projection."""
-    layers = target.decoder.layers if isinstance(target, Llama) else ()
-    firsts = [form_of(take_rows(layer.down.weight, jnp.arange(1))).matrix(jnp.bfloat16)[0] for layer in layers]
-    return jnp.concatenate(
-        [rows.astype(jnp.bfloat16).ravel() for rows in (target.embedding[:_EMBEDDING_ROWS], *firsts)]
-    )
+    """The embedding's first rows, and the first row of each layer's value and down projections."""
+    parts = [target.embedding[:_EMBEDDING_ROWS]]
+    if isinstance(target, Llama):
+        config = target.decoder.config
+        first_value = (config.heads // config.kv_heads + 1) * config.head_dim
+        for layer in target.decoder.layers:
+            parts += [_row(layer.qkv.weight, first_value), _row(layer.down.weight, 0)]
+    return jnp.concatenate([part.astype(jnp.bfloat16).ravel() for part in parts])
+
+
+def _row(weight: Weight, index: int) -> Array:
+    return form_of(take_rows(weight, jnp.array([index]))).matrix(jnp.bfloat16)[0]
