@@ -67,7 +67,7 @@ def watch(engine: Engine, requests: Sequence[Request], nodes: int | None, observ
     target, drafter = engine.target, engine.drafter.prepare(engine.target)
     programs = _programs.setdefault(engine, _Programs(engine.accept_rule))
     for group in itertools.batched(requests, min(engine.limits.max_batch, _MOST_TOGETHER)):
-        state, scans = _start(engine, drafter, group), list[Any]()
+        state, scans = _start(engine, programs, drafter, group), list[Any]()
         while not scans or any(request.running for request in group):
             state, (verdicts, seen) = programs.scan(target, drafter, state, nodes, observer)
             scans.append(jax.device_get(seen))
@@ -80,7 +80,7 @@ def watch(engine: Engine, requests: Sequence[Request], nodes: int | None, observ
             yield _at(rounds, np.s_[: len(request.accept_lengths), row])
 
 
-def _start(engine: Engine, drafter: Drafter, requests: Sequence[Request]) -> DecodeState:
+def _start(engine: Engine, programs: _Programs, drafter: Drafter, requests: Sequence[Request]) -> DecodeState:
     """The state after prefill."""
     target, page_size = engine.target, engine.limits.page_size
     longest = max(len(ids) + request.budget for request in requests for ids in request.branches)
@@ -95,7 +95,7 @@ def _start(engine: Engine, drafter: Drafter, requests: Sequence[Request]) -> Dec
     state = DecodeState.create(target, drafter, **inputs, **engine.sampler_options)
     chunk = engine.limits.chunk_bucket(len(requests) * state.branches, longest)
     while state.unread.any():
-        state, verdict = _programs[engine].prefill(target, drafter, state, chunk)
+        state, verdict = programs.prefill(target, drafter, state, chunk)
         _record(requests, jax.device_get(verdict))
     return state
 

@@ -101,7 +101,8 @@ class DFlash(Drafter):
     def prepare(self, target: Target) -> Self:
         """On one GPU, outside the exact mode, adds an 8-bit copy of its weights and the head."""
         faster = backend.on_gpu() and self.context_gain.dtype == jnp.bfloat16 and not self.decoder.config.mesh
-        return self.refreshed().with_eight_bit(target) if faster else self.refreshed()
+        drafter = self.refreshed()
+        return drafter.with_eight_bit(target) if faster else drafter
 
     def refreshed(self) -> Self:
         """With no copy of its weights that an optimiser could have left behind, or trained apart."""

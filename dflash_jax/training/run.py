@@ -208,6 +208,6 @@ def _check_captures(place: str, found: Header, own: Header, drafter: DFlash) -> 
 
 def _digest(drafter: DFlash) -> str:
     """Of its options and the first row of each tensor."""
-    rows = (np.asarray(tensor)[0].astype(np.float32).tobytes() for tensor in drafter_tensors(drafter).values())
+    rows = (np.asarray(tensor[0]).astype(np.float32).tobytes() for tensor in drafter_tensors(drafter).values())
     options = json.dumps(drafter_options(drafter), sort_keys=True).encode()
     return hashlib.sha256(b"".join([options, *rows])).hexdigest()[:16]
