@@ -302,7 +302,9 @@ def test_a_refused_run_leaves_no_folder(target, tmp_path):
     refused("tokens=62 cannot be divided among 4 devices; try 64", engine, mesh=mesh_of(4), tokens=62)
     refused("anchors=7 cannot be divided among 2 devices", engine, mesh=mesh_of(2), anchors=7)
     refused("mesh must be a jax.sharding.Mesh, not 2", engine, mesh=2)
-    refused("not a tensor-parallel one", dj.Engine.from_pretrained(folder, mesh=mesh_of(2)))
+    refused("not a tensor-parallel one", divided := dj.Engine.from_pretrained(folder, mesh=mesh_of(2)))
+    with pytest.raises(ValueError, match="not a tensor-parallel one"):
+        training.starting_drafter(divided.target, Recipe())
     refused("not DeepseekV4", tiny_v4.write(tmp_path / "v4", tiny_v4.CONFIG))
     with pytest.raises(ValueError, match="rows=44 cannot be divided among 3 devices"):
         next(texts_of().in_order(3, mesh=mesh_of(3)))

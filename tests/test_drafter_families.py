@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from scipy.special import log_expit, log_softmax
 
 import dflash_jax as dj
-from dflash_jax import decoding
+from dflash_jax import decoding, training
 from dflash_jax.drafters import load_drafter, save_drafter, trees
 from dflash_jax.drafters.transitions import top_columns
 from pallas_kernels.best_first import Weights
@@ -123,6 +123,12 @@ def test_a_saved_drafter_is_the_one_that_was_loaded(tmp_path, target, case, layo
     assert_same(load_drafter(out, target), drafter)
     with pytest.raises(FileExistsError, match=r"config\.json"):
         save_drafter(drafter, out, **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_fine_tuning_starts_from_the_drafter_that_was_loaded(tmp_path, target, case):
+    drafter = load_drafter(tiny.write(tmp_path, *CASES[case]), target)
+    assert_same(training.starting_drafter(target, training.Recipe(), drafter), drafter)
 
 
 def test_speculators_number_their_taps_from_the_embedding(tmp_path, target, dflash):

@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, override
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from dflash_jax.drafters.dflash_files import assemble, default_taps
 from dflash_jax.drafters.export import drafter_options, drafter_tensors
 from dflash_jax.drafters.layouts import FAMILY_KEYS
 from dflash_jax.engine.text import Tokenizer
-from dflash_jax.models import Llama
+from dflash_jax.models import Llama, mesh_of
 from dflash_jax.models.checkpoint import Tensors
 from dflash_jax.models.decoder_files import decoder_options
 from dflash_jax.training.recipe import Recipe
@@ -28,6 +28,8 @@ def starting_drafter(
     target: Llama, recipe: Recipe, init: DFlash | None = None, tokenizer: Tokenizer | None = None
 ) -> DFlash:
     """The tokenizer only helps to choose a mask token."""
+    if mesh_of(target) is not None:
+        raise ValueError("a drafter is trained on a whole target, not a tensor-parallel one; load it without mesh")
     options = _new_options(target, recipe, tokenizer) if init is None else drafter_options(init)
     family = recipe.family or options["family"]
     if family != options["family"] and options["family"] != "dflash":
@@ -49,7 +51,7 @@ def starting_drafter(
     options = FAMILY_KEYS[family] | options | {"family": family}
     options["block_size"] = recipe.block_size or options["block_size"]
     tensors = _Tensors({} if init is None else _tensors_of(init), target.embedding.dtype, recipe.seed)
-    drafter = assemble(options, lambda dtype: cast(Tensors, tensors), target, target.decoder.config.implementation)
+    drafter = assemble(options, lambda dtype: tensors, target, target.decoder.config.implementation)
     return drafter if init is None else drafter.replace(mask_embedding=init.mask_embedding)
 
 
@@ -82,19 +84,21 @@ def _tensors_of(drafter: DFlash) -> dict[str, Array]:
 
 
 @dataclasses.dataclass
-class _Tensors:
+class _Tensors(Tensors):
     """Stands in for a file, and makes whatever it is not given. A new convolution or Markov head changes nothing."""
 
     given: Mapping[str, Array]
     dtype: DTypeLike
     seed: int
 
+    @override
     def __contains__(self, name: str) -> bool:
         return name in self.given
 
-    def take(self, name: str, *shape: int, integer: bool = False) -> Array:
+    @override
+    def take(self, name: str, *shape: int, dtype: DTypeLike | None = None) -> Array:
         if name in self.given:
-            return self.given[name].astype(jnp.int32 if integer else self.dtype)
+            return self.given[name].astype(dtype or self.dtype)
         values = np.zeros(shape, np.float32)
         if name.endswith("norm.weight"):
             values[:] = 1
@@ -105,5 +109,6 @@ class _Tensors:
             values = random.standard_normal(shape, np.float32) * _DEVIATION
         return jnp.asarray(values.astype(self.dtype))
 
-    def finish(self, unused: tuple[str, ...]) -> None:
+    @override
+    def finish(self, *, unused: tuple[str, ...] = ()) -> None:
         pass
