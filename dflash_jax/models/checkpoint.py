@@ -30,6 +30,8 @@ class Checkpoint:
             raise NotADirectoryError(f"{source} is a file; give the folder that holds config.json")
         self._on_hub = not self.folder.is_dir()
         self._download(_SMALL_FILES)
+        if not (self.folder / "config.json").exists():
+            raise FileNotFoundError(f"{source} has no config.json, so it holds no model or finished drafter")
         self.config = read_json(self.folder / "config.json")
 
     @classmethod
