@@ -1,4 +1,4 @@
-"""New prompts in a running `DecodeState`, and trees and tables that a user makes."""
+"""New prompts in a running `DecodeState`."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,6 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.attention import PageTable
 from dflash_jax.decoding import Caches, DecodeState
 from dflash_jax.models import Shortlist
 from tests.doubles import COUNTER, greedy
@@ -54,12 +53,3 @@ def test_a_head_that_is_too_narrow_for_a_newcomer_goes():
 def test_what_cannot_join_is_named(slots, params, options, message):
     with pytest.raises(ValueError, match=message):
         create(COUNTER, [[1], [2]], greedy(15)).admit(COUNTER, PLAIN, slots, [[7]], params, **options)
-
-
-def test_the_anchors_parent_may_be_minus_one():
-    trees = (dj.Tree(jnp.zeros((1, 4), int), jnp.array([[root, 0, 1, 1]])) for root in (0, -1))
-    np.testing.assert_array_equal(*(tree.ancestors() for tree in trees))
-
-
-def test_a_short_sequences_table_names_no_page_of_another():
-    assert PageTable.consecutive([3, 1, 2]).pages.tolist() == [[0, 1, 2], [3, 3, 3], [4, 5, 5]]

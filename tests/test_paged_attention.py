@@ -232,3 +232,7 @@ def test_bad_arguments_are_named(change, message):
     arguments |= {"value_pages": pool, "page_table": np.zeros((1, 1), int), "lengths": np.zeros(1, int)}
     with pytest.raises(ValueError, match=message):
         paged_attention(**arguments | change)
+
+
+def test_a_short_sequences_table_names_no_page_of_another():
+    assert PageTable.consecutive([3, 1, 2]).pages.tolist() == [[0, 1, 2], [3, 3, 3], [4, 5, 5]]

@@ -22,3 +22,8 @@ def test_random_trees_match_a_walk_up_the_parents(nodes):
         assert [np.flatnonzero(each).tolist() for each in ancestors[row]] == lines
         assert depths[row].tolist() == [len(line) - 1 for line in lines]
         assert paths[row, : lengths[row]].tolist() == max((x for x in lines if accepted[row, x[1:]].all()), key=len)
+
+
+def test_the_anchors_parent_may_be_minus_one():
+    trees = (Tree(jnp.zeros((1, 4), int), jnp.array([[root, 0, 1, 1]])) for root in (0, -1))
+    np.testing.assert_array_equal(*(tree.ancestors() for tree in trees))

@@ -18,27 +18,19 @@ from dflash_jax.engine.call import Call, Cancelled, OnToken
 from dflash_jax.engine.completion import Completion
 from dflash_jax.engine.intake import Intake, Negatives, Params, Prompt
 from dflash_jax.engine.limits import Limits
+from dflash_jax.engine.options import check_options, check_parts
 from dflash_jax.engine.plan import TreeOption
 from dflash_jax.engine.recorder import Recorder
 from dflash_jax.engine.request import Request
 from dflash_jax.engine.runner import Runner, Stats
 from dflash_jax.engine.stream import Stream
 from dflash_jax.engine.text import Conversation, Tokenizer
-from dflash_jax.models import (
-    Target,
-    fingerprint,
-    is_stateful,
-    load_target,
-    mesh_of,
-    pack_target,
-    quantize_target,
-)
+from dflash_jax.models import Target, fingerprint, load_target, mesh_of, pack_target, quantize_target
 from dflash_jax.models.checkpoint import Checkpoint, Source
 from dflash_jax.sampling import AcceptRule, SamplingParams, accept_equal
 from dflash_jax.sampling.state import one_each
 from dflash_jax.sharding import placed
 from pallas_kernels import Implementation
-from pallas_kernels.best_first import MAX_NODES
 
 
 class Engine:
@@ -94,27 +86,14 @@ class Engine:
         host_tokens: int | None = None,
         offload_block: int | None = None,
     ) -> None:
-        if not hasattr(target, "embedding"):
-            raise ValueError(f"Engine takes a loaded target, not {target!r}; Engine.from_pretrained loads one")
         drafter = Drafter() if drafter is None else drafter
-        for option, given in {"drafter": drafter, "accept_rule": accept_rule}.items():
-            if isinstance(given, type):
-                raise ValueError(f"{option} is the class {given.__name__}; give an instance, {given.__name__}(...)")
-        if not isinstance(drafter, Drafter):
-            raise ValueError(f"a drafter object must subclass dflash_jax.Drafter, and {type(drafter)} does not")
-        if not callable(accept_rule):
-            raise ValueError(f"accept_rule must be a function, not {accept_rule!r}")
-        _check_options(tree=tree, quantize=quantize, pack=pack)
-        if is_stateful(target) and tree not in ("auto", None):
-            raise ValueError(f"{type(target).__name__} verifies only chains; use tree='auto' or None, not {tree}")
-        drafter.check(target)
+        check_options(tree, quantize, pack)
+        check_parts(target, drafter, accept_rule, tree)
         self.name = str(name)
         self._checkpoint: Checkpoint | None = None
         if quantize:  # It stays the same model.
             self.fingerprint = fingerprint(target)
         target = quantize_target(target) if quantize else pack_target(target) if pack else target
-        for tap in drafter.taps:
-            checks.integer("a layer that the drafter taps", tap, -1, target.layer_count - 1)
         # Under another rule the tree shapes the text, which must not depend on a request's neighbours.
         self._tree = None if tree == "auto" and accept_rule is not accept_equal else tree
         self._accept_rule = accept_rule
@@ -170,7 +149,7 @@ class Engine:
             **options: As for `Engine`.
         """
         inspect.signature(cls).bind(None, **options)  # A misspelt option should not wait for the weights.
-        _check_options(**options)
+        check_options(**options)
         checkpoint = Checkpoint.of(model)
         target = load_target(checkpoint, dtype=dtype, implementation=implementation, mesh=mesh)
         drafter = choose_drafter(drafter, target, checkpoint, lambda: fingerprint(target), implementation)
@@ -391,13 +370,3 @@ class Engine:
             if recorder:
                 self.interrupted = recorder.close(requests, self.interrupted)
             raise
-
-
-def _check_options(tree: Any = None, quantize: Any = None, pack: Any = False, **others: Any) -> None:
-    """Those that need no model."""
-    if tree not in ("auto", None):
-        checks.integer("tree, unless it is 'auto' or None,", tree, 1, MAX_NODES)
-    if quantize not in (None, "int8"):
-        raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
-    if checks.flag("pack", pack) and quantize:
-        raise ValueError("pack keeps the weights exact and quantize rounds them, so choose one")
