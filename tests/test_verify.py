@@ -179,3 +179,15 @@ def test_guidance_is_float32_and_survives_a_banned_token():
     positive, negative = jnp.array([[[2, 0, 1, -np.inf]], [[1, 1, -np.inf, 0]]], jnp.bfloat16)
     guided = sampling.guide(positive, negative, jnp.array([3.0]))
     assert (guided.dtype, guided.tolist()) == (jnp.float32, [[4, -2, 1, -np.inf]])
+
+
+@pytest.mark.parametrize("scale", [1.0, 3.0])
+def test_guidance_has_a_gradient_in_its_scale(scale):
+    positive, negative = jnp.array([[[2, 0, -np.inf]], [[0.5, -np.inf, 1]]])
+    slopes = jax.jacrev(sampling.guide, argnums=2)(positive, negative, scale)
+    assert slopes.tolist() == [[1.5, 0, 0]]
+
+
+def test_an_unguided_row_ignores_its_negative():
+    guided = sampling.guide(jnp.ones((2, 2)), jnp.array([[np.nan, np.inf]] * 2), jnp.array([1.0, 2.0]))
+    np.testing.assert_array_equal(guided, [[1, 1], [np.nan, np.nan]])

@@ -16,5 +16,7 @@ def guide(
     """
     positive, negative = positive.astype(jnp.float32), negative.astype(jnp.float32)
     scale = jnp.reshape(jnp.asarray(scale), (-1,) + (1,) * (positive.ndim - 1))
-    unguided = (scale == 1) | (positive == -jnp.inf) | (negative == -jnp.inf)
-    return jnp.where(unguided, positive, negative + scale * (positive - negative))
+    banned = (positive == -jnp.inf) | (negative == -jnp.inf)
+    gap = jnp.where(banned, 0, positive - negative)
+    unchanged = positive + (scale - 1) * jnp.nan_to_num(gap)  # Where it is taken this adds 0, and the scale's gradient.
+    return jnp.where(banned | (scale == 1), unchanged, negative + scale * gap)
