@@ -121,6 +121,12 @@ def test_a_stop_string_ends_everything_at_the_token_that_completes_it(speller):
         assert "".join(engine.stream(">", params)) == text
 
 
+def test_a_prompt_that_ends_inside_a_character_leaves_it_to_the_output(speller):
+    engine = Engine(speller[0], Follower(4), tokenizer=speller[1])
+    prompt = engine.encode(">né")[:-1]
+    assert engine.generate([prompt], greedy(4))[0].text == "".join(engine.stream(prompt, greedy(4))) == "é→"
+
+
 def test_a_stop_string_may_be_a_special_token(speller):
     engine = Engine(Table.following([*range(1, 258), 0]), tokenizer=speller[1])
     [out] = engine.generate([[254]], greedy(9, stop="<|turn|>"))

@@ -27,3 +27,10 @@ def test_random_trees_match_a_walk_up_the_parents(nodes):
 def test_the_anchors_parent_may_be_minus_one():
     trees = (Tree(jnp.zeros((1, 4), int), jnp.array([[root, 0, 1, 1]])) for root in (0, -1))
     np.testing.assert_array_equal(*(tree.ancestors() for tree in trees))
+
+
+def test_a_first_branch_keeps_its_probabilities_and_is_certain_of_its_padding():
+    probs = np.random.default_rng(0).random((1, 4, 6), np.float32)
+    branch = Tree(jnp.array([[5, 1, 2, 3]]), jnp.array([[0, 0, 0, 1]]), probs).first_branch()
+    assert branch.tokens.tolist() == [[5, 1, 3, 5]]
+    np.testing.assert_array_equal(branch.probs[0], [*probs[0, [0, 1, 3]], np.eye(6)[5]])
