@@ -184,10 +184,6 @@ def train(
 def _trainable(engine: Engine) -> Llama:
     if not isinstance(target := engine.target, Llama):
         raise ValueError(f"train needs a Llama, Qwen2 or Qwen3 target, not {type(target).__name__}")
-    if engine.mesh is not None:
-        raise ValueError(
-            "train needs a whole target, not a tensor-parallel one; give the mesh to train, not the engine"
-        )
     if not isinstance(target.head, jax.Array):
         raise ValueError("train needs a target that is neither quantized nor packed")
     return target

@@ -29,7 +29,7 @@ def starting_drafter(
 ) -> DFlash:
     """The tokenizer only helps to choose a mask token."""
     if mesh_of(target) is not None:
-        raise ValueError("a drafter is trained on a whole target, not a tensor-parallel one; load it without mesh")
+        raise ValueError("training needs a whole target, not a tensor-parallel one; give the mesh to train instead")
     options = _new_options(target, recipe, tokenizer) if init is None else drafter_options(init)
     family = recipe.family or options["family"]
     if family != options["family"] and options["family"] != "dflash":
