@@ -208,16 +208,17 @@ def test_no_damage_goes_unnoticed(tmp_path):
 
 
 def test_reading_ten_times_the_captures_takes_no_more_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 2**20)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 2**21)
 
     def peak(count):
-        write(tmp_path / str(count), count, rows=2000)
+        write(tmp_path / str(count), count, rows=4000)
         tracemalloc.start()
         assert sum(1 for _ in Captures(tmp_path / str(count))) == count
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found
 
+    peak(1)  # A process's first read fills caches.
     assert peak(100) < 1.05 * peak(10)
 
 

@@ -68,7 +68,8 @@ def captures(tmp_path_factory, model, finished):
     """Of a domain that the finished drafter has not seen: text from a few of the tokens."""
     folder, engine = tmp_path_factory.mktemp("captures"), dj.Engine.from_pretrained(model, drafter=finished[0])
     params = dj.SamplingParams(temperature=0, max_new_tokens=24, allowed_ranges=[(0, 12)])
-    engine.generate(PROMPTS, params, capture=folder)
+    # With few texts, a drafter learns them by heart, and its gain on others is down to luck.
+    engine.generate(np.random.RandomState(0).randint(48, size=(400, 3)).tolist(), params, capture=folder)
     return folder
 
 
@@ -107,8 +108,8 @@ def test_the_other_families_learn_from_an_earlier_runs_answers(model, finished, 
 
 def test_fine_tuning_on_captures_raises_tau_on_their_domain(model, finished, captures, tmp_path):
     engine = dj.Engine.from_pretrained(model)
-    report = dj.train(engine, tmp_path, captures=captures, init=finished[0], steps=60, **SMALL)
-    assert (report.texts, report.held_out) == (66, 4)
+    report = dj.train(engine, tmp_path, captures=captures, init=finished[0], steps=60, held_out=8, **SMALL)
+    assert (report.texts, report.held_out) == (392, 8)
     assert report.tau > 1.2 * report.old_tau and "before" in str(report)
     assert engine.generate(PROMPTS[:1], GREEDY)[0].token_ids  # It is still the caller's.
 
@@ -331,7 +332,7 @@ def test_captures_that_do_not_fit_are_named(model, finished, captures, tmp_path)
         metadata, tensors = file.metadata(), safetensors.numpy.load_file(shard)
     tensors["states"][-1, 0, 0] ^= 1
     safetensors.numpy.save_file(tensors, shard, metadata)
-    refused(f"{shard.name} is damaged: record 69", captures=damaged)
+    refused(f"{shard.name} is damaged: record 399", captures=damaged)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["run.json"]
 
 
