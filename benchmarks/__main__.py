@@ -12,7 +12,7 @@ from benchmarks import workloads as w
 
 GPU_SUITES = ["attention", "sampling", "rounds", "auto_tree", "startup", "long_context", "diagnosis", "capture"]
 GPU_SUITES += ["training", "real", "fidelity", "throughput", "needles", "acceptance", "trained"]
-GPU_SUITES += ["compression", "deepseek_v4"]
+GPU_SUITES += ["compression", "deepseek_v4", "grammar"]
 # The files that each suite on a real model must be given.
 NEEDS = dict.fromkeys(("real", "fidelity", "cpu"), ("drafter", "prompts"))
 NEEDS |= {"needles": ("drafter",), "throughput": ("train_prompts",)}
@@ -58,7 +58,7 @@ def run_suite(suite, args):
         return run_worker(sys.executable, suite, model=args.model, prompts=args.train_prompts), {}
     if suite == "trained":
         return run_worker(sys.executable, suite, drafter=args.drafter, train_prompts=args.train_prompts, **files), {}
-    if suite == "acceptance":
+    if suite in ("acceptance", "grammar"):
         return run_worker(sys.executable, suite, model=args.model), {}
     if suite == "needles":
         return run_worker(sys.executable, suite, model=args.model, drafter=args.drafter), {}

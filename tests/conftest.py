@@ -13,6 +13,7 @@ import tokenizers
 import transformers
 
 from dflash_jax.drafters import load_drafter
+from dflash_jax.engine import costs, scheduler
 from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.plan import Plan
 from dflash_jax.models import load_target
@@ -98,6 +99,12 @@ def one_shape():
         patch.setattr(Limits, "prefill_shapes", lone_prompts)
         patch.setattr(Plan, "_node_counts", lambda plan, sequences, most: [most if most <= 16 else 4])
         yield
+
+
+@pytest.fixture(params=[False, True], ids=["round by round", "bursts dispatched ahead"])
+def schedule(request, monkeypatch):
+    for module in (scheduler, costs):
+        monkeypatch.setattr(module, "on_gpu", lambda: request.param)
 
 
 @pytest.fixture(params=["xla", "triton"])

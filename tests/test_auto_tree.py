@@ -107,6 +107,14 @@ def test_costs_count_only_the_chosen_experts_and_each_step_of_the_mtp_head(tmp_p
     assert one > 0 and three == pytest.approx(3 * one)
 
 
+@pytest.mark.parametrize("batch", [1, 32])
+def test_only_a_large_targets_grammar_round_is_halved(batch):
+    def names(model):
+        return {stage.name for stage in Plan(MODELS[model], "auto", 128).stages(batch, grammar=True)}
+
+    assert (names("4B"), names("135M")) == ({"settle"}, {"verify"})
+
+
 def watch(engine, monkeypatch):
     """A list that gains the rows of each dispatch."""
     stages, run = [], engine._runner.schedulers[0].batch.programs.run

@@ -7,6 +7,10 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax.drafters import NGram
+from dflash_jax.engine import scheduler
+from dflash_jax.engine.costs import Costs
+from dflash_jax.engine.grammar import Grammar
+from dflash_jax.engine.programs import Programs
 
 pytestmark = pytest.mark.usefixtures("one_shape")
 
@@ -16,6 +20,7 @@ SCHEMA = {
     "required": ["ok", "n"],
     "additionalProperties": False,
 }
+TIGHT = {"max_batch": 3, "kv_tokens": 80, "page_size": 16}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +60,39 @@ def test_a_grammar_is_about_text_whatever_it_spells(engine):
     assert [out.text for out in outs] == [*texts, '"<|turn|>"']
     [digits] = run(engine, {"regex": r"^\d{9}[\d.]{9}$"})
     assert re.fullmatch("[0-9.]{18}", digits.text)
+
+
+@pytest.mark.parametrize("halved", [False, True])
+def test_requests_that_join_leave_and_are_preempted_give_their_lone_tokens(chat_model, schedule, halved, monkeypatch):
+    monkeypatch.setattr(Costs, "worth_halving", lambda *_: halved)
+    engine = dj.Engine.from_pretrained(chat_model, drafter=NGram(), tree=4, dtype="float32", **TIGHT)
+    patterns = ["[ab]{49}", None, "[a-c]{3}", "(abc?){15}", "(a|é){24}"] * 2
+    params = [dj.SamplingParams(seed=seed, max_new_tokens=50, regex=each) for seed, each in enumerate(patterns)]
+    doomed, requests = engine.submit("ba", params[0]), []
+    for each in params:
+        for _ in range(3):
+            engine.step()
+        if len(requests) == 1:
+            engine.cancel(doomed)
+        requests.append(engine.submit("ab", each))
+    while engine.busy:
+        engine.step()
+    assert engine.stats().preemptions and doomed.finish_reason == "cancelled"
+    for request, each in zip(requests, params, strict=True):
+        [alone] = engine.generate(["ab"], each)
+        assert request.output == alone.token_ids
+        assert not each.regex or re.fullmatch(each.regex, alone.text)
+
+
+def test_a_large_target_runs_once_a_round_and_before_its_masks_are_made(chat_model, schedule, monkeypatch):
+    monkeypatch.setattr(Costs, "worth_halving", lambda *_: True)
+    engine = dj.Engine.from_pretrained(chat_model, drafter=NGram(), tree=4, dtype="float32", **TIGHT)
+    events, run_program, make_masks = [], Programs.run, Grammar.masks
+    monkeypatch.setattr(Programs, "run", lambda *call: events.append(call[1].name) or run_program(*call))
+    monkeypatch.setattr(Grammar, "masks", lambda *call: events.append("masks") or make_masks(*call))
+    [out] = run(engine, {"regex": "a{30}", "max_new_tokens": 40})
+    rounds = events[events.index("propose") + 1 :]
+    assert rounds[: -1 if scheduler.on_gpu() else None] == ["forward", "masks", "settle"] * len(out.accept_lengths)
 
 
 def test_a_paused_stream_keeps_its_place_in_the_grammar(engine):

@@ -15,17 +15,11 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax.drafters import load_drafter
-from dflash_jax.engine import costs, scheduler
+from dflash_jax.engine import scheduler
 from dflash_jax.engine.pages import Lease, Pages
 from dflash_jax.models import load_target
 from tests import tiny
 from tests.doubles import COUNTER, Follower, greedy, one_pass_logits
-
-
-@pytest.fixture(params=[False, True], ids=["round by round", "bursts dispatched ahead"])
-def schedule(request, monkeypatch):
-    for module in (scheduler, costs):
-        monkeypatch.setattr(module, "on_gpu", lambda: request.param)
 
 
 def counting(prompt, count):

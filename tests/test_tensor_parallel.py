@@ -1,6 +1,7 @@
 import dataclasses
 import math
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -51,6 +52,16 @@ def test_a_mesh_gives_the_same_tokens_and_drafts(folders, alone, devices):
     for out, expected in zip(engine.generate(PROMPTS, PARAMS), alone.generate(PROMPTS, PARAMS), strict=True):
         assert (out.token_ids, out.accept_lengths) == (expected.token_ids, expected.accept_lengths)
     assert engine.fingerprint == alone.fingerprint
+
+
+def test_a_mesh_follows_a_grammar(chat_model, tmp_path):
+    model = tiny.write(
+        shutil.copytree(chat_model, tmp_path / "model"), BIASED | {"vocab_size": 272, "eos_token_id": 257}
+    )
+    params = dj.SamplingParams(seed=0, max_new_tokens=30, regex="[ab]{20}")
+    engines = (dj.Engine.from_pretrained(model, tree=4, mesh=each, **SIZES) for each in (None, mesh(2)))
+    alone, divided = (engine.generate(["ab"], params)[0].text for engine in engines)
+    assert divided == alone and len(alone) == 20
 
 
 def test_each_device_holds_only_its_part(folders):

@@ -41,8 +41,12 @@ class ClusterFlags:
         if sys.stderr.isatty():
             print(f"Waiting for {self.num_processes} processes at {self.coordinator_address}.", file=sys.stderr)
         before = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler cannot end this wait.
-        jax.distributed.initialize(*given, cluster_detection_method="deactivate", coordinator_bind_address=listening)
-        signal.signal(signal.SIGINT, before)
+        try:
+            jax.distributed.initialize(
+                *given, cluster_detection_method="deactivate", coordinator_bind_address=listening
+            )
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     def mesh(self) -> Mesh | None:
         processes, devices = jax.process_count(), jax.devices()

@@ -83,18 +83,31 @@ def verify(
     mask: Int32[Array, "batch nodes words"] | None = None,
 ) -> tuple[DecodeState, Verdict]:
     """Runs the target over `tree`, and commits the accepted path. Finished rows stay as they are."""
+    return settle(target, drafter, state, tree, forward(target, drafter, state, tree), accept_rule, mask)
 
-    def both(rows: Array) -> Array:
-        return jnp.concatenate([rows] * state.branches)
 
-    active = state.budgets > 0
-    counts = state.for_branches(jnp.where(active, tree.tokens.shape[1], 0))
-    options: dict[str, Any] = {"ancestors": both(tree.ancestors()), "taps": (*drafter.taps, *state.taps)}
-    pending = target.forward(state.caches.target, state.table, both(tree.tokens), counts, **options)
+def forward(target: Target, drafter: Drafter, state: DecodeState, tree: Tree) -> Pending:
+    """The first half of `verify`, which needs no mask and changes nothing."""
+    counts = state.for_branches(jnp.where(state.budgets > 0, tree.tokens.shape[1], 0))
+    tokens, ancestors = _both(state, tree.tokens), _both(state, tree.ancestors())
+    taps = (*drafter.taps, *state.taps)
+    return target.forward(state.caches.target, state.table, tokens, counts, ancestors=ancestors, taps=taps)
+
+
+def settle(
+    target: Target,
+    drafter: Drafter,
+    state: DecodeState,
+    tree: Tree,
+    pending: Pending,
+    accept_rule: AcceptRule,
+    mask: Int32[Array, "batch nodes words"] | None,
+) -> tuple[DecodeState, Verdict]:
+    """The second half of `verify`."""
     logits = _logits(target, state, pending.hidden)
-    sampler, verdict = sampling.verify(logits, tree, state.sampler, accept_rule, mask=mask, active=active)
-    counts = state.for_branches(verdict.counts)
-    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, both(verdict.path), verdict)
+    sampler, verdict = sampling.verify(logits, tree, state.sampler, accept_rule, mask=mask, active=state.budgets > 0)
+    counts, path = state.for_branches(verdict.counts), _both(state, verdict.path)
+    return _commit(target, drafter, state.replace(sampler=sampler), pending, counts, path, verdict)
 
 
 def step(
@@ -157,6 +170,10 @@ class _Recorder(Drafter):
 
     def observe(self, cache: None, committed: Committed) -> Committed:
         return committed
+
+
+def _both(state: DecodeState, rows: Array) -> Array:
+    return jnp.concatenate([rows] * state.branches)
 
 
 def _logits(target: Target, state: DecodeState, hidden: Array) -> Array:

@@ -15,9 +15,9 @@ from dflash_jax.decoding import Caches, DecodeState
 from dflash_jax.decoding.state import Negatives
 from dflash_jax.engine.job import Job
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.programs import Programs, Seating, Shape, Stage, bare
+from dflash_jax.engine.programs import Draft, Programs, Seating, Shape, Stage, bare
 from dflash_jax.engine.request import Request
-from dflash_jax.models import Shortlist
+from dflash_jax.models import Pending, Shortlist
 from dflash_jax.sampling import SamplerState, SamplingParams
 from dflash_jax.tree import Tree
 
@@ -70,7 +70,7 @@ class Batch:
         self._seating: Seating | None = None
         # The host's copy of the batch's page table, and the slots for which it is out of date.
         self._pages, self._moved = np.zeros(0, np.int32), set[int]()
-        self._proposed: tuple[Stage, Tree] | None = None
+        self._proposed: tuple[Stage, Draft] | None = None
 
     def build(self, layout: Layout, decoding: Iterable[Job]) -> None:
         """From the host's records, which must be up to date."""
@@ -128,8 +128,11 @@ class Batch:
             self._moved.update(job.slot for job in ending.values())
             self._seating = self._proposed = None
 
-    def decode(self, stage: Stage, jobs: Sequence[Job], most_tokens: int) -> None:
-        """Rounds for `jobs`, whose pages must hold what they can emit. Any other slot is stopped."""
+    def decode(self, stage: Stage, jobs: Sequence[Job], most_tokens: int, *, ahead: bool) -> None:
+        """Rounds for `jobs`, whose pages must hold what they can emit. Any other slot is stopped.
+
+        With `ahead`, a "settle" also starts the next "forward", which a join or another stage would waste.
+        """
         state, by_slot = self._state, {job.slot: job for job in jobs}
         self.programs.compile([(stage, state)])
         if self._seating is None:
@@ -137,12 +140,7 @@ class Batch:
         if stage.name == "rounds":
             (self._rows, report), self._proposed = self._run(stage, state, by_slot, self._seating), None
         else:
-            last, tree = self._proposed or (None, None)
-            if last != stage or tree is None:
-                tree = self.programs.run(Stage("propose", stage.rows), state)
-            masks = self._masks(by_slot, *jax.device_get((tree.tokens, tree.parents)))
-            self._rows, report, tree = self._run(stage, state, by_slot, self._seating, tree, masks)
-            self._proposed = stage, tree
+            report = self._masked_round(stage, by_slot, ahead)
         self.flights.append(Flight(stage, report, by_slot, most_tokens))
 
     def rows(self, size: int, branches: int, jobs: dict[int, Job]) -> DecodeState:
@@ -183,6 +181,22 @@ class Batch:
                 own = {row: job.request for row, job in jobs.items() if job.request.recorder is recorder}
                 recorder.add(rows, state.taps, own)
         return bare(state), report, *rest
+
+    def _masked_round(self, stage: Stage, jobs: dict[int, Job], ahead: bool) -> Array:
+        def started(tree: Tree, pending: Pending | None = None) -> Draft:
+            jax.copy_to_host_async((tree.tokens, tree.parents))
+            if stage.name == "settle" and pending is None:
+                pending = self.programs.run(Stage("forward", stage.rows), self._state, self._seating, tree)
+            return tree, pending
+
+        if self._proposed and self._proposed[0] == stage:
+            tree, pending = started(*self._proposed[1])
+        else:
+            tree, pending = started(self.programs.run(Stage("propose", stage.rows), self._state))
+        masks = self._masks(jobs, np.asarray(tree.tokens), np.asarray(tree.parents))
+        self._rows, report, tree = self._run(stage, self._state, jobs, self._seating, (tree, pending), masks)
+        self._proposed = stage, started(tree) if ahead else (tree, None)
+        return report
 
     def _seat(self, jobs: dict[int, Job], size: int, branches: int) -> Seating:
         moved, self._moved = list(self._moved), set()

@@ -102,6 +102,10 @@ class Costs:
         host_seconds = self._dispatch_seconds + (sequences - 1) * self.device.sequence_seconds
         return min(max(math.ceil(host_seconds / self.round_seconds(sequences, nodes, 0)), 1), _LONGEST_BURST)
 
+    def worth_halving(self, sequences: int) -> bool:
+        """Whether the target's pass outlasts the two dispatches that would let the host work during it."""
+        return self._pass_seconds(self.target, sequences, 1, 0) > 2 * self.device.dispatch_seconds
+
     def prefill_seconds(self, sequences: int, chunk: int) -> float:
         return self._dispatch_seconds + self._pass_seconds(self.target, sequences, chunk, 0)
 

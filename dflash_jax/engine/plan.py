@@ -18,7 +18,7 @@ type TreeOption = int | Literal["auto"] | None
 
 WEAK_REACH, STRONG_REACH = 1.0, 6.0
 _MOST_NODES = 128
-# With a grammar the host makes a mask for each node, while the device waits.
+# With a grammar the host makes a mask for each node.
 _GRAMMAR_NODES = 16
 # Each node count is a program to compile, so it must gain this much.
 _LEAST_GAIN = 1.03
@@ -60,8 +60,9 @@ class Plan:
         """In rising order of nodes."""
         most = min(self.most_nodes, _GRAMMAR_NODES) if grammar else self.most_nodes
         counts = self._node_counts(sequences, most) if self.tree == "auto" else [self.tree]
-        if grammar:  # Each count takes two programs here, so keep just the ends.
-            return [Stage("verify", nodes) for nodes in dict.fromkeys([counts[0], counts[-1]])]
+        if grammar:  # Each count takes several programs here, so keep just the ends.
+            halved = self.costs.worth_halving(sequences)
+            return [Stage("settle" if halved else "verify", nodes) for nodes in dict.fromkeys([counts[0], counts[-1]])]
         return [Stage("rounds", nodes, self.costs.burst(sequences, nodes or most)) for nodes in counts]
 
     def _node_counts(self, sequences: int, most: int) -> list[int]:

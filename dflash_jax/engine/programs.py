@@ -14,20 +14,30 @@ from jaxtyping import Int32
 
 from dflash_jax import decoding
 from dflash_jax.decoding import DecodeState, TappedVerdict
+from dflash_jax.decoding import round as halves
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine.recorder import Rows
-from dflash_jax.models import Target, mesh_of
+from dflash_jax.models import Pending, Target, mesh_of
 from dflash_jax.sampling import AcceptRule, Verdict
 from dflash_jax.sharding import along, shardings_of
 from dflash_jax.tree import Tree
 
 
 class Stage(NamedTuple):
-    """A grammar needs each draft on the host: "propose" gives one, and each "verify" the next of its size."""
+    """A grammar needs each draft on the host: "propose" gives one, and each "verify" the next of its size.
 
-    name: Literal["prefill", "join", "rounds", "propose", "verify"]
+    "forward" and "settle" are the halves of a "verify". The host makes the masks during the first.
+    """
+
+    name: Literal["prefill", "join", "rounds", "propose", "verify", "forward", "settle"]
     rows: int | None  # A prefill's chunk, the sequences that join, or a tree's nodes. None is the drafter's own choice.
     rounds: int = 1
+
+    @property
+    def parts(self) -> list["Stage"]:
+        """Every program that it takes."""
+        propose, forward = Stage("propose", self.rows), Stage("forward", self.rows)
+        return {"verify": [self, propose], "settle": [self, propose, forward]}.get(self.name, [self])
 
 
 class Shape(NamedTuple):
@@ -46,6 +56,8 @@ class Shape(NamedTuple):
 
 # The arguments of `DecodeState.keep`.
 type Seating = tuple[Array, Array]
+# A tree, and the target's pass over it if that has been dispatched.
+type Draft = tuple[Tree, Pending | None]
 # The state, the report, and any rows to capture.
 type Result = tuple[DecodeState, Array, Rows | None]
 
@@ -68,7 +80,7 @@ class Programs:
         compiling: dict[tuple[Stage, Shape], Future[jax.stages.Compiled]] = {}
         with ThreadPoolExecutor() as pool:
             for stage, state in wanted:
-                for each in (stage, Stage("propose", stage.rows)) if stage.name == "verify" else (stage,):
+                for each in stage.parts:
                     if (key := (each, Shape.of(state))) not in self._compiled and key not in compiling:
                         compiling[key] = pool.submit(self._lower(state, each).compile)
             self._compiled |= {key: future.result() for key, future in compiling.items()}
@@ -88,10 +100,15 @@ class Programs:
         def prefill(target: Target, drafter: Drafter, state: DecodeState, mask: Array) -> Result:
             return _reported(*decoding.prefill(target, drafter, state, stage.rows or 0, mask))
 
+        def forward(target: Target, drafter: Drafter, state: DecodeState, seating: Seating, tree: Tree) -> Pending:
+            return halves.forward(target, drafter, state.keep(*seating), tree)
+
         def verify(
-            target: Target, drafter: Drafter, state: DecodeState, seating: Seating, tree: Tree, mask: Array
+            target: Target, drafter: Drafter, state: DecodeState, seating: Seating, draft: Draft, mask: Array
         ) -> tuple[DecodeState, Array, Rows | None, Tree]:
-            state, verdict = decoding.verify(target, drafter, state.keep(*seating), tree, self._accept_rule, mask)
+            state, (tree, pending) = state.keep(*seating), draft
+            pending = pending or halves.forward(target, drafter, state, tree)
+            state, verdict = halves.settle(target, drafter, state, tree, pending, self._accept_rule, mask)
             return *_reported(state, verdict), propose(target, drafter, state)
 
         def rounds(target: Target, drafter: Drafter, state: DecodeState, seating: Seating) -> Result:
@@ -119,10 +136,13 @@ class Programs:
             case "join":
                 slots, new = jax.tree.map(joining, (state.sampler.lengths, bare(state)))
                 return lower(DecodeState.assign, (bare(state), slots, new), whole, donated=0)
-            case "verify":
+            case "forward":
+                return lower(forward, (*given, seating, jax.eval_shape(propose, *given)), whole, donated=())
+            case "verify" | "settle":
                 tree = jax.eval_shape(propose, *given)
+                draft = tree, jax.eval_shape(forward, *given, seating, tree) if stage.name == "settle" else None
                 masks = jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32)
-                return lower(verify, (*given, seating, tree, masks), (*reporting, whole))
+                return lower(verify, (*given, seating, draft, masks), (*reporting, whole))
             case "rounds":
                 return lower(rounds, (*given, seating), reporting)
         return lower(propose, given, whole, donated=())

@@ -68,7 +68,7 @@ class Scheduler:
         ahead = on_gpu() and not self._limits.offload_block
         if self._grammar or not ahead:  # A grammar's masks need the last tokens.
             self._read()
-        self._decode()
+        self._decode(ahead)
         self._read((earlier or list(self.batch.flights)[:-1]) if ahead else None)
 
     def warmup(self, like: Request, batch: int, prompt_length: int) -> None:
@@ -172,7 +172,7 @@ class Scheduler:
         rows, chunk = max([alone, *(shape for shape in shapes if shape[0] > 1)], key=speed)
         return queue[:rows], rows, chunk
 
-    def _decode(self) -> None:
+    def _decode(self, ahead: bool) -> None:
         jobs, costs = self._decoding, self._plan.costs
         if all(job.assured >= job.request.params.max_new_tokens for job in jobs):
             return
@@ -180,7 +180,8 @@ class Scheduler:
         nodes = stage.rows or self._plan.most_nodes
         self._make_room(stage.rounds * nodes)
         if jobs := [job for job in jobs if job.decoding]:
-            self.batch.decode(stage, jobs, stage.rounds * nodes)
+            none_to_join = len(jobs) == len(self.admitted) and not self.waiting
+            self.batch.decode(stage, jobs, stage.rounds * nodes, ahead=ahead and none_to_join)
             for job in jobs:
                 job.assured = max(job.assured, len(job.request.output)) + stage.rounds
             now, ideal = (costs.round_seconds(each.sequences, nodes, 0) for each in (self._layout, self._wanted))

@@ -17,7 +17,7 @@ class Pending(struct.PyTreeNode):
 
     hidden: Float[Array, "batch rows hidden"]  # Before the final norm.
     taps: Float[Array, "batch rows taps_times_hidden"]
-    rows: Any  # Whatever the target's `commit` takes.
+    rows: Any  # Whatever arrays the target's `commit` takes.
 
 
 class Target(Protocol):
