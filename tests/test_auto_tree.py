@@ -112,7 +112,7 @@ def test_only_a_large_targets_grammar_round_is_halved(batch):
     def names(model):
         return {stage.name for stage in Plan(MODELS[model], "auto", 128).stages(batch, grammar=True)}
 
-    assert (names("4B"), names("135M")) == ({"settle"}, {"verify"})
+    assert [names(model) for model in ("4B", "135M", "CPU")] == [{"settle"}, {"verify"}, {"verify"}]
 
 
 def watch(engine, monkeypatch):

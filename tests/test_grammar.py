@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 
 import pytest
 
@@ -10,7 +11,10 @@ from dflash_jax.drafters import NGram
 from dflash_jax.engine import scheduler
 from dflash_jax.engine.costs import Costs
 from dflash_jax.engine.grammar import Grammar
+from dflash_jax.engine.plan import Plan
 from dflash_jax.engine.programs import Programs
+from tests.doubles import Babbler
+from tests.test_auto_tree import MODELS
 
 pytestmark = pytest.mark.usefixtures("one_shape")
 
@@ -93,6 +97,27 @@ def test_a_large_target_runs_once_a_round_and_before_its_masks_are_made(chat_mod
     [out] = run(engine, {"regex": "a{30}", "max_new_tokens": 40})
     rounds = events[events.index("propose") + 1 :]
     assert rounds[: -1 if scheduler.on_gpu() else None] == ["forward", "masks", "settle"] * len(out.accept_lengths)
+
+
+def test_a_change_of_tree_wastes_no_pass_and_none_outlives_its_use(chat_model, monkeypatch):
+    monkeypatch.setattr(scheduler, "on_gpu", lambda: True)
+    monkeypatch.setattr(Costs, "of", lambda *_: MODELS["4B"])
+    monkeypatch.setattr(Plan, "_node_counts", lambda *_: [1, 16])
+    engine = dj.Engine.from_pretrained(chat_model, drafter=Babbler(16), dtype="float32", max_batch=1, kv_tokens=128)
+    names, passes, run_program = [], [], Programs.run
+
+    def watched(programs, stage, *inputs):
+        names.append(stage.name)
+        result = run_program(programs, stage, *inputs)
+        if stage.name == "forward":
+            assert not any(earlier() is not None for earlier in passes)
+            passes.append(weakref.ref(result.hidden))
+        return result
+
+    monkeypatch.setattr(Programs, "run", watched)
+    run(engine, {"regex": "[a-z]{70}", "max_new_tokens": 70})
+    assert names.count("propose") > 2 and len(passes) <= names.count("settle") + 2
+    assert passes[-1]() is None
 
 
 def test_a_paused_stream_keeps_its_place_in_the_grammar(engine):

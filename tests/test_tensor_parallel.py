@@ -12,6 +12,7 @@ import dflash_jax as dj
 from dflash_jax import decoding
 from dflash_jax.attention import KVCache
 from dflash_jax.drafters import load_drafter
+from dflash_jax.engine.costs import Costs
 from dflash_jax.models import load_target
 from dflash_jax.models.decoder import Decoder
 from dflash_jax.models.decoder_files import decoder_options, decoder_tensors
@@ -54,7 +55,8 @@ def test_a_mesh_gives_the_same_tokens_and_drafts(folders, alone, devices):
     assert engine.fingerprint == alone.fingerprint
 
 
-def test_a_mesh_follows_a_grammar(chat_model, tmp_path):
+def test_a_mesh_follows_a_grammar(chat_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Costs, "worth_halving", lambda *_: True)
     model = tiny.write(
         shutil.copytree(chat_model, tmp_path / "model"), BIASED | {"vocab_size": 272, "eos_token_id": 257}
     )

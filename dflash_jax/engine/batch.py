@@ -82,14 +82,19 @@ class Batch:
 
     def reset(self) -> None:
         """Drops all but the pools, and those too if an interrupt fell between donating and getting them back."""
-        self.flights.clear()
-        self.layout = self._rows = self._shortlist = self._seating = self._proposed = None
+        self.abandon()
+        self.layout = self._rows = self._shortlist = self._seating = None
         if any(pool.is_deleted() for pool in jax.tree.leaves(self._caches)):
             self._caches = None
 
+    def abandon(self) -> None:
+        """Drops the work that was dispatched ahead."""
+        self.flights.clear()
+        self._proposed = None
+
     def close(self) -> None:
         """Frees the arrays even if a traceback still refers to them."""
-        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist)):
+        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist, self._proposed and self._proposed[1])):
             array.delete()
         self.reset()
 
@@ -183,20 +188,24 @@ class Batch:
         return bare(state), report, *rest
 
     def _masked_round(self, stage: Stage, jobs: dict[int, Job], ahead: bool) -> Array:
-        def started(tree: Tree, pending: Pending | None = None) -> Draft:
-            jax.copy_to_host_async((tree.tokens, tree.parents))
-            if stage.name == "settle" and pending is None:
-                pending = self.programs.run(Stage("forward", stage.rows), self._state, self._seating, tree)
-            return tree, pending
-
-        if self._proposed and self._proposed[0] == stage:
-            tree, pending = started(*self._proposed[1])
-        else:
-            tree, pending = started(self.programs.run(Stage("propose", stage.rows), self._state))
+        """The target's pass is large, so it is kept in no local, where a traceback could hold it."""
+        if not (self._proposed and self._proposed[0] == stage):
+            self._proposed = stage, (self.programs.run(Stage("propose", stage.rows), self._state), None)
+        self._proposed = stage, self._started(stage, *self._proposed[1])
+        tree = self._proposed[1][0]
         masks = self._masks(jobs, np.asarray(tree.tokens), np.asarray(tree.parents))
-        self._rows, report, tree = self._run(stage, self._state, jobs, self._seating, (tree, pending), masks)
-        self._proposed = stage, started(tree) if ahead else (tree, None)
+        self._rows, report, tree = self._run(stage, self._state, jobs, self._seating, self._proposed[1], masks)
+        self._proposed = stage, (tree, None)  # Frees this pass before the next is made.
+        if ahead:
+            self._proposed = stage, self._started(stage, tree, None)
         return report
+
+    def _started(self, stage: Stage, tree: Tree, pending: Pending | None) -> Draft:
+        """Dispatches all that can happen to a draft before it has masks."""
+        jax.copy_to_host_async((tree.tokens, tree.parents))
+        if stage.name == "settle" and pending is None:
+            pending = self.programs.run(Stage("forward", stage.rows), self._state, self._seating, tree)
+        return tree, pending
 
     def _seat(self, jobs: dict[int, Job], size: int, branches: int) -> Seating:
         moved, self._moved = list(self._moved), set()

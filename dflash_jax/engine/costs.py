@@ -104,7 +104,8 @@ class Costs:
 
     def worth_halving(self, sequences: int) -> bool:
         """Whether the target's pass outlasts the two dispatches that would let the host work during it."""
-        return self._pass_seconds(self.target, sequences, 1, 0) > 2 * self.device.dispatch_seconds
+        overlaps = self.device.dispatch_seconds > 0 and not self.offloaded  # Otherwise the pass takes up the host.
+        return overlaps and self._pass_seconds(self.target, sequences, 1, 0) > 2 * self.device.dispatch_seconds
 
     def prefill_seconds(self, sequences: int, chunk: int) -> float:
         return self._dispatch_seconds + self._pass_seconds(self.target, sequences, chunk, 0)

@@ -32,9 +32,19 @@ class Pacer:
 
     def choose(self, slots: Sequence[int], context: int) -> Stage:
         """For the requests in `slots`, whose lengths sum to `context`."""
+        stage, loss = self._best(slots, context)
+        self._saved += _ALLOWANCE * stage.rounds - loss
+        return stage
+
+    def foresee(self, slots: Sequence[int], context: int) -> Stage:
+        """The next choice, unless the results in flight change it."""
+        return self._best(slots, context)[0]
+
+    def _best(self, slots: Sequence[int], context: int) -> tuple[Stage, float]:
+        """The stage, and what it is expected to lose."""
         plain, *drafting = self.stages
         if not drafting:
-            return plain
+            return plain, 0
         accepted, unfilled = self._accepted[slots], self._unfilled[slots]
         # One request's few rounds overstate its luck, so the batch's average counts as much as they do.
         reach = (accepted + accepted.mean()) / (unfilled + unfilled.mean())
@@ -43,9 +53,7 @@ class Pacer:
         tokens = {each: np.mean(expected_tokens(each.rows or 1, reach)) for each in drafting}
         stage = max(drafting, key=lambda each: tokens[each] / cost[each])
         loss = max(cost[stage] - tokens[stage], 0) * stage.rounds
-        stage, loss = (stage, loss) if loss <= self._saved else (plain, 0)
-        self._saved += _ALLOWANCE * stage.rounds - loss
-        return stage
+        return (stage, loss) if loss <= self._saved else (plain, 0)
 
     def record(self, stage: Stage, emitted: Int[np.ndarray, " slots"]) -> None:
         """Takes one round's count of tokens for each slot, which is 0 for one that took no part."""

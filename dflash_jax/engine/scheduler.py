@@ -176,12 +176,14 @@ class Scheduler:
         jobs, costs = self._decoding, self._plan.costs
         if all(job.assured >= job.request.params.max_new_tokens for job in jobs):
             return
-        stage = self._pacer.choose([job.slot for job in jobs], sum(job.length for job in jobs))
+        slots, context = [job.slot for job in jobs], sum(job.length for job in jobs)
+        stage = self._pacer.choose(slots, context)
         nodes = stage.rows or self._plan.most_nodes
         self._make_room(stage.rounds * nodes)
         if jobs := [job for job in jobs if job.decoding]:
             none_to_join = len(jobs) == len(self.admitted) and not self.waiting
-            self.batch.decode(stage, jobs, stage.rounds * nodes, ahead=ahead and none_to_join)
+            ahead = ahead and self._grammar and none_to_join and self._pacer.foresee(slots, context) == stage
+            self.batch.decode(stage, jobs, stage.rounds * nodes, ahead=ahead)
             for job in jobs:
                 job.assured = max(job.assured, len(job.request.output)) + stage.rounds
             now, ideal = (costs.round_seconds(each.sequences, nodes, 0) for each in (self._layout, self._wanted))
@@ -249,4 +251,4 @@ class Scheduler:
             self._free_homes.append(job.home)
             self.batch.reseat(job.slot)
         if not self.admitted:
-            self.batch.flights.clear()
+            self.batch.abandon()
