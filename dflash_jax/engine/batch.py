@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import jax
 import numpy as np
+from flax import struct
 from jax import Array
 
 from dflash_jax.attention import PageTable
@@ -15,7 +16,7 @@ from dflash_jax.decoding import Caches, DecodeState
 from dflash_jax.decoding.state import Negatives
 from dflash_jax.engine.job import Job
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.programs import Draft, Programs, Seating, Shape, Stage, bare
+from dflash_jax.engine.programs import Programs, Seating, Shape, Stage, bare
 from dflash_jax.engine.request import Request
 from dflash_jax.models import Pending, Shortlist
 from dflash_jax.sampling import SamplerState, SamplingParams
@@ -56,6 +57,20 @@ class Flight:
     most_tokens: int  # That it can add to an output.
 
 
+class Draft(struct.PyTreeNode):
+    """The tree for a grammar's next round, and the target's pass over it if that has been dispatched."""
+
+    stage: Stage = struct.field(pytree_node=False)
+    tree: Tree
+    pending: Pending | None = None
+
+    @classmethod
+    def of(cls, stage: Stage, tree: Tree) -> Self:
+        """Also sends the tree to the host, which makes its masks."""
+        jax.copy_to_host_async((tree.tokens, tree.parents))
+        return cls(stage, tree)
+
+
 class Batch:
     """Prompts are prefilled in a small state of their own, which shares the pools, and then join the batch."""
 
@@ -70,11 +85,11 @@ class Batch:
         self._seating: Seating | None = None
         # The host's copy of the batch's page table, and the slots for which it is out of date.
         self._pages, self._moved = np.zeros(0, np.int32), set[int]()
-        self._proposed: tuple[Stage, Draft] | None = None
+        self._draft: Draft | None = None
 
     def build(self, layout: Layout, decoding: Iterable[Job]) -> None:
         """From the host's records, which must be up to date."""
-        self.layout = self._rows = self._seating = self._proposed = None
+        self.layout = self._rows = self._seating = self._draft = None
         self._shortlist = self._head(layout)
         rows = self.rows(layout.size, layout.branches, {job.slot: job for job in decoding})
         self._rows, self._pages, self._moved = jax.device_put(rows), np.array(rows.table.pages), set()
@@ -90,11 +105,11 @@ class Batch:
     def abandon(self) -> None:
         """Drops the work that was dispatched ahead."""
         self.flights.clear()
-        self._proposed = None
+        self._draft = None
 
     def close(self) -> None:
         """Frees the arrays even if a traceback still refers to them."""
-        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist, self._proposed and self._proposed[1])):
+        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist, self._draft)):
             array.delete()
         self.reset()
 
@@ -131,7 +146,7 @@ class Batch:
             slots[list(ending)] = [job.slot for job in ending.values()]
             self._rows = self.programs.run(join, self._state, slots, reading)
             self._moved.update(job.slot for job in ending.values())
-            self._seating = self._proposed = None
+            self._seating = self._draft = None
 
     def decode(self, stage: Stage, jobs: Sequence[Job], most_tokens: int, *, ahead: bool) -> None:
         """Rounds for `jobs`, whose pages must hold what they can emit. Any other slot is stopped.
@@ -143,7 +158,7 @@ class Batch:
         if self._seating is None:
             self._seating = self._seat(by_slot, len(state.sampler.tokens), state.branches)
         if stage.name == "rounds":
-            (self._rows, report), self._proposed = self._run(stage, state, by_slot, self._seating), None
+            (self._rows, report), self._draft = self._run(stage, state, by_slot, self._seating), None
         else:
             report = self._masked_round(stage, by_slot, ahead)
         self.flights.append(Flight(stage, report, by_slot, most_tokens))
@@ -189,23 +204,21 @@ class Batch:
 
     def _masked_round(self, stage: Stage, jobs: dict[int, Job], ahead: bool) -> Array:
         """The target's pass is large, so it is kept in no local, where a traceback could hold it."""
-        if not (self._proposed and self._proposed[0] == stage):
-            self._proposed = stage, (self.programs.run(Stage("propose", stage.rows), self._state), None)
-        self._proposed = stage, self._started(stage, *self._proposed[1])
-        tree = self._proposed[1][0]
+        if self._draft is None or self._draft.stage != stage:
+            self._draft = Draft.of(stage, self.programs.run(Stage("propose", stage.rows), self._state))
+        if stage.name == "settle" and self._draft.pending is None:
+            self._draft = self._forwarded(self._draft)
+        tree = self._draft.tree
         masks = self._masks(jobs, np.asarray(tree.tokens), np.asarray(tree.parents))
-        self._rows, report, tree = self._run(stage, self._state, jobs, self._seating, self._proposed[1], masks)
-        self._proposed = stage, (tree, None)  # Frees this pass before the next is made.
+        self._rows, report, tree = self._run(stage, self._state, jobs, self._seating, tree, self._draft.pending, masks)
+        self._draft = Draft.of(stage, tree)  # Frees this pass before the next is made.
         if ahead:
-            self._proposed = stage, self._started(stage, tree, None)
+            self._draft = self._forwarded(self._draft)
         return report
 
-    def _started(self, stage: Stage, tree: Tree, pending: Pending | None) -> Draft:
-        """Dispatches all that can happen to a draft before it has masks."""
-        jax.copy_to_host_async((tree.tokens, tree.parents))
-        if stage.name == "settle" and pending is None:
-            pending = self.programs.run(Stage("forward", stage.rows), self._state, self._seating, tree)
-        return tree, pending
+    def _forwarded(self, draft: Draft) -> Draft:
+        pending = self.programs.run(Stage("forward", draft.stage.rows), self._state, self._seating, draft.tree)
+        return draft.replace(pending=pending)
 
     def _seat(self, jobs: dict[int, Job], size: int, branches: int) -> Seating:
         moved, self._moved = list(self._moved), set()

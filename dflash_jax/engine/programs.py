@@ -56,8 +56,6 @@ class Shape(NamedTuple):
 
 # The arguments of `DecodeState.keep`.
 type Seating = tuple[Array, Array]
-# A tree, and the target's pass over it if that has been dispatched.
-type Draft = tuple[Tree, Pending | None]
 # The state, the report, and any rows to capture.
 type Result = tuple[DecodeState, Array, Rows | None]
 
@@ -104,9 +102,15 @@ class Programs:
             return halves.forward(target, drafter, state.keep(*seating), tree)
 
         def verify(
-            target: Target, drafter: Drafter, state: DecodeState, seating: Seating, draft: Draft, mask: Array
+            target: Target,
+            drafter: Drafter,
+            state: DecodeState,
+            seating: Seating,
+            tree: Tree,
+            pending: Pending | None,
+            mask: Array,
         ) -> tuple[DecodeState, Array, Rows | None, Tree]:
-            state, (tree, pending) = state.keep(*seating), draft
+            state = state.keep(*seating)
             pending = pending or halves.forward(target, drafter, state, tree)
             state, verdict = halves.settle(target, drafter, state, tree, pending, self._accept_rule, mask)
             return *_reported(state, verdict), propose(target, drafter, state)
@@ -140,9 +144,9 @@ class Programs:
                 return lower(forward, (*given, seating, jax.eval_shape(propose, *given)), whole, donated=())
             case "verify" | "settle":
                 tree = jax.eval_shape(propose, *given)
-                draft = tree, jax.eval_shape(forward, *given, seating, tree) if stage.name == "settle" else None
+                pending = jax.eval_shape(forward, *given, seating, tree) if stage.name == "settle" else None
                 masks = jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32)
-                return lower(verify, (*given, seating, draft, masks), (*reporting, whole))
+                return lower(verify, (*given, seating, tree, pending, masks), (*reporting, whole))
             case "rounds":
                 return lower(rounds, (*given, seating), reporting)
         return lower(propose, given, whole, donated=())

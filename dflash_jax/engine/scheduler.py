@@ -182,7 +182,7 @@ class Scheduler:
         self._make_room(stage.rounds * nodes)
         if jobs := [job for job in jobs if job.decoding]:
             none_to_join = len(jobs) == len(self.admitted) and not self.waiting
-            ahead = ahead and self._grammar and none_to_join and self._pacer.foresee(slots, context) == stage
+            ahead = ahead and stage.name == "settle" and none_to_join and self._pacer.foresee(slots, context) == stage
             self.batch.decode(stage, jobs, stage.rounds * nodes, ahead=ahead)
             for job in jobs:
                 job.assured = max(job.assured, len(job.request.output)) + stage.rounds
