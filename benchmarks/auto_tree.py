@@ -21,7 +21,7 @@ def compare(model, engines, batch):
     def once(engine):
         outs = engine.generate(prompts, params)
         assert np.mean([length for out in outs for length in out.accept_lengths]) < 1.01
-        return max(out.decode_seconds for out in outs)
+        return outs[-1].decode_seconds  # The others' times include the prefill of later prompts.
 
     plain, auto = np.min([[once(engine) for engine in engines] for _ in range(2)], axis=0)
     w.report(f"plain round, {model} shape, batch {batch} (ms)", plain / (TOKENS - 1) * 1e3)
