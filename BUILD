@@ -11,7 +11,6 @@ py_library(
     deps = [
         "@pypi//absl_py",
         "@pypi//jax",
-        "@pypi//jaxlib",
         "@pypi//jaxtyping",
         "@pypi//numpy",
     ],
