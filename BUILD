@@ -11,6 +11,7 @@ py_library(
     deps = [
         "@pypi//absl_py",
         "@pypi//jax",
+        "@pypi//jaxlib",
         "@pypi//jaxtyping",
         "@pypi//numpy",
     ],

@@ -1,6 +1,7 @@
 """The choice between kernel and reference, and the only import of Pallas's Triton backend."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jax.extend.backend import get_backend
+from jaxlib.triton import dialect
 
 type Implementation = Literal["triton", "xla"] | None
 type Ref = Any
@@ -20,6 +22,9 @@ MULTIPROCESSORS = 132
 MIN_BLOCK = 16
 
 store = triton.store
+
+# MLIR looks for Triton's dialect under this name, and would search the disk again for each pointer that it lowers.
+sys.modules.setdefault("jaxlib.mlir.dialects.tt", dialect)
 
 
 def on_gpu() -> bool:

@@ -52,7 +52,7 @@ class Product(NamedTuple):
         multiply = functools.partial(
             jnp.einsum, precision=backend.precision(inputs.dtype), preferred_element_type=dtype
         )
-        if 1 < len(inputs) <= _CPU_FEW_ROWS and not backend.on_gpu():
+        if len(inputs) <= _CPU_FEW_ROWS and not backend.on_gpu():
             # XLA's CPU product repacks its right operand, so make that the small one, and stop XLA from swapping back.
             product = lax.optimization_barrier(multiply("oi,ir->or", weight, lax.optimization_barrier(inputs.T))).T
         else:

@@ -1,6 +1,8 @@
 """Interpret mode accepts kernels that a GPU refuses, so lower them for CUDA too. That needs no GPU."""
 
 import functools
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -108,3 +110,15 @@ def test_a_training_step_takes_its_kernels(target, family, mix):
     text = lower(step, target, drafter, batch)
     kernels = ["span_attention", "span_keys_gradient", "token_losses", "add_and_norm_gradient", "rotate_qkv_gradient"]
     assert all(f'name = "{kernel}"' in text for kernel in kernels + ["convolve_gradient"] * (family == "dflash2"))
+
+
+def test_lowering_a_kernel_searches_for_no_module(monkeypatch):
+    def lower_product(size):
+        lower(linear, *[jax.ShapeDtypeStruct((rows, size), jnp.bfloat16) for rows in (3, 4096)])
+
+    lower_product(1024)  # The first does import some.
+    sought = []
+    finder = types.SimpleNamespace(find_spec=lambda name, *_: sought.append(name))
+    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+    lower_product(2048)
+    assert not sought

@@ -104,21 +104,25 @@ def read_decoder(
         projection = tensors.take(f"{name}.kernel_projection.weight", 2 * rows * (hidden // group), hidden)
         return Convolution(tensors.take(f"{name}.base_kernel", 2, rows, hidden), Projection(projection))
 
-    def read_layer(name: str) -> Layer:
+    def read_layer(name: str, qkv: Projection, gate_up: Projection) -> Layer:
         attention = f"{name}.self_attn"
         gains = [tensors.take(f"{attention}.{side}_norm.weight", dim) for side in "qk" if head_norms]
         return Layer(
             attention_gain=tensors.take(f"{name}.input_layernorm.weight", hidden),
-            qkv=fuse(attention, config.kv_heads, q=queries, k=keys, v=keys),
+            qkv=qkv,
             head_gains=jnp.stack(gains) if gains else None,
             out=closing(attention, "o", queries),
             mlp_gain=tensors.take(f"{name}.post_attention_layernorm.weight", hidden),
-            gate_up=fuse(f"{name}.mlp", device_count(mesh), gate=mlp, up=mlp),
+            gate_up=gate_up,
             down=closing(f"{name}.mlp", "down", mlp),
             convolutions=tuple(read_convolution(f"{name}.{each}", *convolved) for each in _CONVOLUTIONS if convolved),
         )
 
-    layers = tuple(read_layer(f"{prefix}layers.{index}") for index in range(len(config.windows)))
+    # A kind at a time, so that parts reuse the last parts' memory. A GPU would give such a gap whole to another matrix.
+    names = [f"{prefix}layers.{index}" for index in range(len(config.windows))]
+    qkvs = [fuse(f"{name}.self_attn", config.kv_heads, q=queries, k=keys, v=keys) for name in names]
+    gate_ups = [fuse(f"{name}.mlp", device_count(mesh), gate=mlp, up=mlp) for name in names]
+    layers = tuple(map(read_layer, names, qkvs, gate_ups))
     return Decoder(layers, tensors.take(f"{prefix}norm.weight", hidden), config)
 
 
