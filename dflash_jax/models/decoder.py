@@ -21,6 +21,8 @@ from pallas_kernels.tiles import launch_bound
 
 # (layer, queries, keys, values) -> output. The caller decides what the rows see: pages, a mask, a window.
 type Attend = Callable[[int, Array, Array, Array], Array]
+# A convolution's base, and what each row adds to it.
+type Mix = tuple[Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,44 +109,29 @@ class Decoder(struct.PyTreeNode):
         self, hidden: Float[Array, "batch rows hidden"], positions: Int32[Array, "batch rows"], attend: Attend
     ) -> tuple[list[Float[Array, "batch rows hidden"]], list[tuple[Array, Array]]]:
         """Each layer's output, and each layer's keys and values."""
-        config, outputs, new_rows = self.config, [], []
-        options: dict[str, Any] = {"eps": config.eps, "implementation": config.implementation}
-        cos, sin = config.rope(positions)
-
-        def heads(qkv: Projection, inputs: Array, **arrays: Any) -> tuple[Array, Array, Array]:
-            own = config.kv_heads // device_count(config.mesh)
-            return project_qkv(inputs, qkv.weight, kv_heads=own, bias=qkv.bias, **arrays, **options)
-
-        open_attention = across(config.mesh, heads, (0, None), 2)
-        open_mlp = across(config.mesh, functools.partial(self.project, gated=True), (None, 0), 2)
+        outputs, new_rows, (cos, sin) = [], [], self.config.rope(positions)
         gains = [layer.attention_gain for layer in self.layers] + [self.final_gain]
-        gain: Array | None
         inputs, gain = hidden, gains[0]
         for index, layer in enumerate(self.layers):
-            inputs, gain, after = self._convolve(layer, 0, inputs, gain)
-            queries, keys, values = open_attention(
-                layer.qkv, inputs, cos=cos, sin=sin, gain=gain, head_gains=layer.head_gains
-            )
-            attended = attend(index, queries, keys, values).reshape(*positions.shape, -1)
-            hidden, inputs, gain = self.add(hidden, attended, layer.out, layer.mlp_gain, after)
-            inputs, gain, after = self._convolve(layer, 1, inputs, gain)
-            inner = open_mlp(inputs, layer.gate_up, gain=gain)
-            hidden, inputs, gain = self.add(hidden, inner, layer.down, gains[index + 1], after)
+            alone = self.replace(layers=(layer,))  # Its halves are jitted, so that all layers share one trace.
+            (queries, keys, values), mix = alone._before_attention(inputs, gain, cos, sin)
+            attended = attend(index, queries, keys, values)
+            hidden, inputs, gain = alone._after_attention(hidden, attended, mix, gains[index + 1])
             outputs.append(hidden)
             new_rows.append((keys, values))
         return outputs, new_rows
 
     def add(
-        self, hidden: Array, inputs: Array, by: Projection, gain: Array, after: Callable[[Array], Array] | None = None
+        self, hidden: Array, inputs: Array, by: Projection, gain: Array, mix: Mix | None = None
     ) -> tuple[Array, Array, Array | None]:
         """`hidden` plus a projection of `inputs`, then the inputs and gain with which `project` reads its norm.
 
         A small model leaves the norm to that next product, which saves a launch.
         """
         config = self.config
-        if after or config.mesh:
+        if mix or config.mesh:
             whole = self._sum_across(inputs, by) if config.mesh else self.project(inputs, by)
-            parts = (after(whole) if after else whole)[None]
+            parts = (convolve(whole, *mix, side=1, implementation=config.implementation) if mix else whole)[None]
         elif launch_bound(math.prod(hidden.shape[:-1]), self.layers[0].gate_up.weight):
             total = self.project(inputs, by, residual=hidden)
             return total, total, gain
@@ -198,14 +185,39 @@ class Decoder(struct.PyTreeNode):
         whole = across(self.config.mesh, total, (inputs.ndim - 1, 1), None)(inputs, by.weight)
         return whole if by.bias is None else whole + by.bias
 
+    @jax.jit
+    def _before_attention(
+        self, inputs: Array, gain: Array | None, cos: Array, sin: Array
+    ) -> tuple[tuple[Array, Array, Array], Mix | None]:
+        [layer], config = self.layers, self.config
+        options: dict[str, Any] = {"eps": config.eps, "implementation": config.implementation}
+
+        def heads(qkv: Projection, inputs: Array, **arrays: Any) -> tuple[Array, Array, Array]:
+            own = config.kv_heads // device_count(config.mesh)
+            return project_qkv(inputs, qkv.weight, kv_heads=own, bias=qkv.bias, **arrays, **options)
+
+        inputs, gain, mix = self._convolve(layer, 0, inputs, gain)
+        project = across(config.mesh, heads, (0, None), 2)
+        return project(layer.qkv, inputs, cos=cos, sin=sin, gain=gain, head_gains=layer.head_gains), mix
+
+    @jax.jit
+    def _after_attention(
+        self, hidden: Array, attended: Array, mix: Mix | None, next_gain: Array
+    ) -> tuple[Array, Array, Array | None]:
+        [layer], attended = self.layers, attended.reshape(*hidden.shape[:-1], -1)
+        open_mlp = across(self.config.mesh, functools.partial(self.project, gated=True), (None, 0), 2)
+        hidden, inputs, gain = self.add(hidden, attended, layer.out, layer.mlp_gain, mix)
+        inputs, gain, mix = self._convolve(layer, 1, inputs, gain)
+        return self.add(hidden, open_mlp(inputs, layer.gate_up, gain=gain), layer.down, next_gain, mix)
+
     def _convolve(
         self, layer: Layer, sublayer: int, inputs: Array, gain: Array | None
-    ) -> tuple[Array, Array | None, Callable[[Array], Array] | None]:
-        """The sublayer's inputs and gain, and what must be done to its result."""
+    ) -> tuple[Array, Array | None, Mix | None]:
+        """The sublayer's inputs and gain, and what its result is to be convolved with."""
         if not layer.convolutions:
             return inputs, gain, None
         convolution, config = layer.convolutions[sublayer], self.config
         normed = inputs if gain is None else rms_norm(inputs, gain, config.eps)
         changes = self.project(normed, convolution.projection).reshape(*inputs.shape[:2], 2, convolution.sizes[0], -1)
-        mix = functools.partial(convolve, base=convolution.base, changes=changes, implementation=config.implementation)
-        return mix(normed, side=0), None, functools.partial(mix, side=1)
+        mix = convolution.base, changes
+        return convolve(normed, *mix, side=0, implementation=config.implementation), None, mix
