@@ -1,5 +1,6 @@
 """The forms that a weight matrix can take."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -63,11 +64,15 @@ def form_of(weight: Weight) -> Form:
     return weight if isinstance(weight, Int8 | Packed) else _Plain(weight)
 
 
-def quantize(weight: Weight) -> Int8:
-    """In 8 bits, which is lossy."""
-    if isinstance(weight, Int8):
-        return weight
-    return Int8.of(weight.unpack() if isinstance(weight, Packed) else weight)
+def quantize_all(weights: Sequence[Weight]) -> list[Int8]:
+    """In 8 bits, which is lossy. One program rounds them all, because each shape's own would take long to compile."""
+    rounded = iter(_quantize([each for each in weights if not isinstance(each, Int8)]))
+    return [each if isinstance(each, Int8) else next(rounded) for each in weights]
+
+
+@jax.jit
+def _quantize(weights: list[Array | Packed]) -> list[Int8]:
+    return [Int8.of(each.unpack() if isinstance(each, Packed) else each) for each in weights]
 
 
 def pack(weight: Weight) -> Weight:

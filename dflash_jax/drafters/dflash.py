@@ -24,7 +24,7 @@ from dflash_jax.sharding import across, kept_whole
 from dflash_jax.tree import Tree
 from pallas_kernels import Weight, backend, linear, rms_norm, rotate_qkv
 from pallas_kernels.sampling import best_token
-from pallas_kernels.weights import quantize
+from pallas_kernels.weights import quantize_all
 
 # 8-bit weights are faster only while a product waits for them: when they are many and its rows are few.
 _EIGHT_BIT_LEAST_SIZE = 2**22
@@ -111,7 +111,7 @@ class DFlash(Drafter):
     def with_eight_bit(self, target: Target, least_size: int = _EIGHT_BIT_LEAST_SIZE) -> Self:
         """Small batches then draft from an 8-bit copy of each matrix of at least `least_size` weights."""
         weights = Weights(self.decoder, self.fc, self.context_kv, Projection(self.own_head(target)))
-        return self.replace(eight_bit=convert_weights(weights, quantize, least_size))
+        return self.replace(eight_bit=convert_weights(weights, quantize_all, least_size))
 
     def multiplied_weights(self, target: Target) -> Any:
         # A Markov head reads its table again for each slot.

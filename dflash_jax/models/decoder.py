@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
@@ -21,6 +21,7 @@ from pallas_kernels.tiles import launch_bound
 
 # (layer, queries, keys, values) -> output. The caller decides what the rows see: pages, a mask, a window.
 type Attend = Callable[[int, Array, Array, Array], Array]
+type Convert = Callable[[list[Weight]], Iterable[Weight]]
 # A convolution's base, and what each row adds to it.
 type Mix = tuple[Array, Array]
 
@@ -61,15 +62,14 @@ class Projection(struct.PyTreeNode):
     bias: Float[Array, " fan_out"] | None = None
 
 
-def convert_weights[Module](module: Module, convert: Callable[[Weight], Weight], least_size: int = 0) -> Module:
+def convert_weights[Module](module: Module, convert: Convert, least_size: int = 0) -> Module:
     """`module`, with the weight of each `Projection` of at least that size in another form."""
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, Projection) and math.prod(node.weight.shape) >= least_size:
-            return node.replace(weight=convert(node.weight))
-        return node
+    def chosen(node: Any) -> bool:
+        return isinstance(node, Projection) and math.prod(node.weight.shape) >= least_size
 
-    return jax.tree.map(visit, module, is_leaf=lambda node: isinstance(node, Projection))
+    new = iter(convert([node.weight for node in jax.tree.leaves(module, is_leaf=chosen) if chosen(node)]))
+    return jax.tree.map(lambda node: node.replace(weight=next(new)) if chosen(node) else node, module, is_leaf=chosen)
 
 
 def table_mesh(mesh: Mesh | None, rows: int) -> Mesh | None:

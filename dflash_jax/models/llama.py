@@ -1,6 +1,6 @@
 """The Llama family (Llama, Qwen2, Qwen3) as a target."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Float32, Int32
 
 from dflash_jax.attention import HostKVCache, KVCache, PageTable
-from dflash_jax.models.decoder import Decoder, Projection, convert_weights
+from dflash_jax.models.decoder import Convert, Decoder, Projection, convert_weights
 from dflash_jax.models.target import Pending, Target, tapped
 from pallas_kernels import Weight, weights
 
@@ -93,17 +93,17 @@ class Llama(struct.PyTreeNode):
 
 def quantize_target(target: Target) -> Llama:
     """With 8-bit weights in its layers and head. This is lossy: it changes the text."""
-    return _converted(target, weights.quantize)
+    return _converted(target, weights.quantize_all)
 
 
 def pack_target(target: Target) -> Llama:
     """With the bfloat16 weights of its large matrices in about 12 bits each. Nothing is lost."""
     if isinstance(target, Llama) and target.embedding.dtype != jnp.bfloat16:
         raise ValueError(f"pack needs bfloat16 weights, not {target.embedding.dtype}; load them with dtype='bfloat16'")
-    return _converted(target, weights.pack, _LEAST_PACKED)
+    return _converted(target, functools.partial(map, weights.pack), _LEAST_PACKED)
 
 
-def _converted(target: Target, convert: Callable[[Weight], Weight], least_size: int = 0) -> Llama:
+def _converted(target: Target, convert: Convert, least_size: int = 0) -> Llama:
     if not isinstance(target, Llama):
         raise ValueError(f"only a Llama, Qwen2 or Qwen3 target can be quantized or packed, not {type(target).__name__}")
     if target.mesh:
