@@ -55,7 +55,8 @@ def measure(model, cache, launched):
     engine.generate([list(range(1024))], dj.SamplingParams(max_new_tokens=2))  # One would need no rounds compiled.
     w.report(f"first token, {cache} cache (s)", time.time() - launched - weights_seconds)
 
-    engine.generate([list(range(8192))], dj.SamplingParams(max_new_tokens=100))
+    [long] = engine.generate([list(range(8192))], dj.SamplingParams(max_new_tokens=100))
+    w.report(f"compiling for a long prompt after that, {cache} cache (s)", long.compile_seconds)
     pools = jax.eval_shape(lambda: Caches.empty(*models, engine.limits.pages))
     stats = device.memory_stats()
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]

@@ -19,6 +19,8 @@ from pallas_kernels.running_softmax import NO_SCORE, RunningSoftmax
 
 _REFERENCE_KEYS = 128
 _DECODE_ROWS = 64
+# Over no more keys than this, Mosaic's kernel would hardly earn back the seconds that it takes to compile.
+SHORT_CONTEXT = 2048
 
 
 class _Operands(NamedTuple):
@@ -95,7 +97,8 @@ def paged_attention(
         raise ValueError(f"layer {layer} is outside the pool's {len(key_pages)} layers")
     attend = _triton if backend.uses_triton(implementation) else _reference
     dtype = jnp.dtype(out_dtype or queries.dtype)
-    if implementation is None and rule.causal and window is None and suits_mosaic(queries, key_pages, dtype):
+    long = max(new, page_table.shape[1] * key_pages.shape[3]) > SHORT_CONTEXT
+    if implementation is None and rule.causal and window is None and long and suits_mosaic(queries, key_pages, dtype):
         from pallas_kernels.prefill_attention import prefill_attention  # Mosaic is slow to import.
 
         return prefill_attention(*operands[:9], rule.scale, dtype)

@@ -35,6 +35,13 @@ def test_attention(new, dim, page_size, window, card):
     assert kernel in lower(functools.partial(paged_attention, window=window), *shapes, card=card)
 
 
+@pytest.mark.parametrize("new, pages, mosaic", [(2048, 16, False), (2048, 17, True), (4096, 1, True)])
+def test_a_short_context_is_spared_mosaic(new, pages, mosaic):
+    floats = [(1, new, heads, 64) for heads in (8, 1, 1)] + [(1, 20, 1, 128, 64)] * 2
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in floats]
+    assert ("mosaic_gpu" in lower(paged_attention, *shapes, jnp.zeros((1, pages), int), jnp.zeros(1, int))) == mosaic
+
+
 @pytest.mark.parametrize("new, kernel", [(1, "paged_attention"), (64, "fetch_pages"), (1024, "mosaic_gpu")])
 def test_attention_over_host_memory(new, kernel):
     pool = jnp.zeros((1, 16, 2, 128, 128), jnp.bfloat16)

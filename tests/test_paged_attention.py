@@ -110,6 +110,7 @@ def test_the_hopper_prefill_kernel(monkeypatch, capfd, dim, page_size):
     if on_gpu() and not runs_mosaic():
         pytest.skip("needs a Hopper")
     monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "suits_mosaic", lambda *arrays: True)
+    monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "SHORT_CONTEXT", 0)
     lengths, counts = [0, 400, 256, 77], [384, 200, 1, 0]
     check(None, lengths, 384, counts=counts, dim=dim, page_size=page_size, dtype="bfloat16")
     assert "RACE" not in capfd.readouterr().out  # The interpreter prints any that it finds.

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import gc
 import itertools
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 import dflash_jax as dj
 from dflash_jax.drafters import load_drafter
-from dflash_jax.engine import scheduler
+from dflash_jax.engine import limits, scheduler
 from dflash_jax.engine.pages import Lease, Pages
 from dflash_jax.models import load_target
 from tests import tiny
@@ -400,6 +401,26 @@ def test_a_call_for_one_token_compiles_no_rounds(caplog):
     with jax.log_compiles():
         assert dj.Engine(COUNTER).generate([[0]], greedy(1))[0].token_ids == [1]
     assert ("prefill" in caplog.text, "rounds" in caplog.text) == (True, False)
+
+
+def test_a_short_request_is_prefilled_through_a_cut_table(target, dflash, monkeypatch):
+    """The first two fit in 22 tokens, and the last would lose pages to the cut."""
+
+    def as_on_a_hopper(*models, choose=limits.Limits.choose, **sizes):
+        return dataclasses.replace(choose(*models, **sizes), short_context=22)
+
+    options = {"tree": 6, "page_size": 4, "prefill_chunk": 16, "prefix_cache": False}
+    whole = dj.Engine(target, dflash, **options)
+    monkeypatch.setattr(limits.Limits, "choose", as_on_a_hopper)
+    monkeypatch.setattr(limits, "_LEAST_CHUNK", 15)
+    engine = dj.Engine(target, dflash, **options)
+    engine.warmup(1, 16)
+    assert [engine.limits.prefill_context(1, 16, longest) for longest in (22, 23)] == [22, None]
+    for length, budget in [(16, 6), (21, 1), (16, 7), (40, 6)]:
+        prompt = np.arange(length) * 7 % 48
+        [expected], [out] = (each.generate([prompt], greedy(budget)) for each in (whole, engine))
+        assert (out.token_ids, out.accept_lengths) == (expected.token_ids, expected.accept_lengths)
+        assert out.compile_seconds == 0
 
 
 def test_the_progress_bar_counts_prompts(capsys, monkeypatch):

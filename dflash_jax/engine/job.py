@@ -31,6 +31,10 @@ class Job:
         return self._longest_prompt + len(self.request.output)
 
     @property
+    def most_length(self) -> int:
+        return self._longest_prompt + self.request.params.max_new_tokens
+
+    @property
     def unread(self) -> list[int]:
         """As `DecodeState.unread`."""
         output = max(len(self.request.output) - 1, 0)

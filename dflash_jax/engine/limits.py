@@ -5,6 +5,7 @@ import os
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 
 from dflash_jax import checks
 from dflash_jax.attention import PAGE_SIZE
@@ -13,7 +14,8 @@ from dflash_jax.decoding import Caches
 from dflash_jax.decoding.state import pages_needed
 from dflash_jax.drafters import Drafter
 from dflash_jax.models import Target, is_stateful
-from pallas_kernels.backend import on_gpu
+from pallas_kernels.backend import on_gpu, runs_mosaic
+from pallas_kernels.paged_attention import SHORT_CONTEXT
 
 _CPU_POOL_BYTES = 2**30
 # Under half, because an interrupted call's traceback can keep its pool alive beside the replacement.
@@ -28,6 +30,7 @@ _SMALL_HIDDEN_SIZE = 1024
 _LONGEST_BY_DEFAULT = 2**18
 # Attention over a chunk this long takes longer than the bus needs to bring it the context.
 _OFFLOAD_CHUNK = 16_384
+_LEAST_CHUNK = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Limits:
     prefix_cache: bool
     model_context: int = dataclasses.field(repr=False)
     advice: str = dataclasses.field(repr=False)  # How to get a longer context, up to the model's.
+    # Set if a prefill whose table holds just this many tokens is much quicker to compile.
+    short_context: int | None = dataclasses.field(repr=False)
     offload_block: int | None = None  # Set if the pool is on the host.
     offload: "Limits | None" = None  # For requests that outgrow this pool.
 
@@ -112,14 +117,18 @@ class Limits:
         if max_context is not None and context > room:
             raise ValueError(f"max_context={max_context} exceeds the pool's {room} tokens; it needs more {remedy}")
         advice = f"the pool's size; that needs more {remedy}" if room < context else "raise max_context"
-        limits = cls(batch, min(context, room), chunk, page_size, pages, slots, reuse, target.max_context, advice)
+        context, mosaic = min(context, room), runs_mosaic() and target.embedding.dtype == jnp.bfloat16 and not slots
+        short = SHORT_CONTEXT if mosaic and context > SHORT_CONTEXT else None
+        limits = cls(batch, context, chunk, page_size, pages, slots, reuse, target.max_context, advice, short)
         if not offload:
             return limits
         # The ring of two blocks is never larger than the device's pool.
         block = _given("offload_block", offload_block, min(BLOCK, -(-pages * page_size * target.layer_count // 2)))
         chunk = _given("prefill_chunk", prefill_chunk, _OFFLOAD_CHUNK if on_gpu() else chunk)
         # The bus is the limit, so a batch would gain nothing.
-        on_host = dataclasses.replace(limits, max_batch=1, prefill_chunk=chunk, pages=host_pages, offload_block=block)
+        on_host = dataclasses.replace(
+            limits, max_batch=1, prefill_chunk=chunk, pages=host_pages, short_context=None, offload_block=block
+        )
         return dataclasses.replace(limits, offload=on_host)
 
     @property
@@ -149,10 +158,15 @@ class Limits:
 
     def chunk_bucket(self, branches: int, tokens: int) -> int:
         """A lone prompt's chunk. Buckets are few and far apart, because each is a program to compile."""
-        chunk = 128
+        chunk = _LEAST_CHUNK
         while chunk < tokens:
             chunk *= 4
         return min(chunk, max(self.prefill_chunk // branches, 1), self.max_context)
+
+    def prefill_context(self, rows: int, chunk: int, longest: int) -> int | None:
+        """What the table is cut to for texts that can reach `longest` tokens. Only a lone prompt's is ever cut."""
+        short = self.short_context
+        return short if short and rows == 1 and _LEAST_CHUNK < chunk <= short and longest <= short else None
 
     def prefill_shapes(self, branches: int, tokens: int, *, together: bool) -> list[tuple[int, int]]:
         """The rows and chunks for prompts of up to that many tokens: each alone, and as many as fit `together`."""

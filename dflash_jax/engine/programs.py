@@ -32,6 +32,7 @@ class Stage(NamedTuple):
     name: Literal["prefill", "join", "rounds", "propose", "verify", "forward", "settle"]
     rows: int | None  # A prefill's chunk, the sequences that join, or a tree's nodes. None is the drafter's own choice.
     rounds: int = 1
+    context: int | None = None  # A prefill reads only the table's columns for this many tokens.
 
     @property
     def parts(self) -> list["Stage"]:
@@ -96,7 +97,10 @@ class Programs:
         propose = functools.partial(decoding.propose, nodes=stage.rows)
 
         def prefill(target: Target, drafter: Drafter, state: DecodeState, mask: Array) -> Result:
-            return _reported(*decoding.prefill(target, drafter, state, stage.rows or 0, mask))
+            pages, columns = state.table.pages, stage.context and -(-stage.context // state.caches.page_size)
+            state = state.replace(table=state.table.replace(pages=pages[:, :columns]))
+            state, verdict = decoding.prefill(target, drafter, state, stage.rows or 0, mask)
+            return _reported(state.replace(table=state.table.replace(pages=pages)), verdict)
 
         def forward(target: Target, drafter: Drafter, state: DecodeState, seating: Seating, tree: Tree) -> Pending:
             return halves.forward(target, drafter, state.keep(*seating), tree)

@@ -75,7 +75,10 @@ class Scheduler:
         limits, layout = self._limits, Layout.of(1, [like])
         sizes = {limits.batch_bucket(count) for count in range(1, batch + 1)}
         shapes = limits.prefill_shapes(layout.branches, prompt_length, together=max(sizes) > 1)
-        wanted = [(layout._replace(size=rows), [Stage("prefill", chunk)]) for rows, chunk in shapes]
+        wanted = []
+        for rows, chunk in shapes:
+            contexts = [limits.prefill_context(rows, chunk, longest) for longest in (1, limits.max_context)]
+            wanted.append((layout._replace(size=rows), [Stage("prefill", chunk, context=each) for each in contexts]))
         for size in sizes:
             stages = self._stages(size * layout.branches, bool(like.grammar))
             joins = [Stage("join", rows) for rows, _ in shapes if size > 1 or rows == 1]
