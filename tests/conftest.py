@@ -55,7 +55,8 @@ def compilation_cache(tmp_path_factory):
     """Many engines compile the same programs, so the run's workers and their subprocesses share them all."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    options = {"jax_compilation_cache_dir": str(folder / "programs"), "jax_persistent_cache_min_compile_time_secs": 0}
+    programs = jax.config.jax_compilation_cache_dir or str(folder / "programs")
+    options = {"jax_compilation_cache_dir": programs, "jax_persistent_cache_min_compile_time_secs": 0}
     for name, value in options.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
