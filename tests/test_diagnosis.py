@@ -1,10 +1,12 @@
 import dataclasses
+import gc
 
 import jax.numpy as jnp
 import pytest
 
 import dflash_jax as dj
 from dflash_jax.analysis import diagnose
+from dflash_jax.analysis.recording import Chunk
 from dflash_jax.attention import HostKVCache
 from dflash_jax.models import Pending, load_target
 from dflash_jax.models.llama import Llama
@@ -26,6 +28,8 @@ def test_a_sound_run_passes_on_every_layer_and_chunk(tmp_path, name, offloaded):
     assert [each[:2] for each in found.comparisons] == [(i, c) for c in range(8) for i in range(target.layer_count)]
     assert str(found).startswith(f"Passed: {8 * target.layer_count} comparisons")
     assert not dataclasses.replace(found, comparisons=[]).passed
+    gc.collect()
+    assert not any(type(each) is Chunk for each in gc.get_objects())
 
 
 def stale_block(attend, cache, table, *qkv, **options):

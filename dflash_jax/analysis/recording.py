@@ -55,9 +55,13 @@ def record(target: Any, limits: Limits, prompt: Sequence[int]) -> dict[int, list
     def keep(layer: int, *arrays: Array) -> None:
         chunks[layer].append(Chunk(*(np.array(array)[0] for array in arrays)))
 
-    prefill(target.replace(decoder=_Recorder(decoder.layers, decoder.final_gain, decoder.config, keep)), limits, prompt)
-    jax.effects_barrier()
-    return dict(chunks)
+    recorder = _Recorder(decoder.layers, decoder.final_gain, decoder.config, keep)
+    try:
+        prefill(target.replace(decoder=recorder), limits, prompt)
+        jax.effects_barrier()
+        return dict(chunks)
+    finally:
+        chunks.clear()  # JAX's caches hold on to `keep`.
 
 
 def offloads(limits: Limits, prompt: Sequence[int]) -> bool:
