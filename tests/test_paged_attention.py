@@ -132,7 +132,7 @@ def test_pools_past_32_bit_offsets():
         assert relative_error(output[1], expected) < 6e-3
 
     chunk = jnp.tile(kv[0, 0, :, :64], (1, 16, 1, 1))
-    whole_pages = table.advance(jnp.full(2, 128))
+    whole_pages = PageTable(jnp.tile(table.pages, 17), jnp.full(2, 128))  # Wide enough for the Mosaic kernel.
     output, wanted = (cache.attend(whole_pages, 1, chunk, chunk, chunk, implementation=how)[0] for how in (None, "xla"))
     assert relative_error(output[1], wanted[0]) < 6e-3
 

@@ -403,11 +403,9 @@ def test_a_call_for_one_token_compiles_no_rounds(caplog):
     assert ("prefill" in caplog.text, "rounds" in caplog.text) == (True, False)
 
 
-def test_a_short_request_is_prefilled_through_a_cut_table(target, dflash, monkeypatch):
-    """The first two fit in 22 tokens, and the last would lose pages to the cut."""
-
+def test_a_short_prompt_is_prefilled_through_a_cut_table(target, dflash, monkeypatch):
     def as_on_a_hopper(*models, choose=limits.Limits.choose, **sizes):
-        return dataclasses.replace(choose(*models, **sizes), short_context=22)
+        return dataclasses.replace(choose(*models, **sizes), short_context=20)
 
     options = {"tree": 6, "page_size": 4, "prefill_chunk": 16, "prefix_cache": False}
     whole = dj.Engine(target, dflash, **options)
@@ -415,12 +413,23 @@ def test_a_short_request_is_prefilled_through_a_cut_table(target, dflash, monkey
     monkeypatch.setattr(limits, "_LEAST_CHUNK", 15)
     engine = dj.Engine(target, dflash, **options)
     engine.warmup(1, 16)
-    assert [engine.limits.prefill_context(1, 16, longest) for longest in (22, 23)] == [22, None]
-    for length, budget in [(16, 6), (21, 1), (16, 7), (40, 6)]:
+    assert [engine.limits.prefill_context(1, 16, length) for length in (20, 21)] == [20, None]
+    for length in (16, 20, 21, 40):
         prompt = np.arange(length) * 7 % 48
-        [expected], [out] = (each.generate([prompt], greedy(budget)) for each in (whole, engine))
+        [expected], [out] = (each.generate([prompt], greedy(12)) for each in (whole, engine))
         assert (out.token_ids, out.accept_lengths) == (expected.token_ids, expected.accept_lengths)
         assert out.compile_seconds == 0
+
+
+def test_only_a_long_prompt_asks_for_the_mosaic_kernel(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(limits, "runs_mosaic", lambda: True)
+    monkeypatch.setattr(sys.modules["pallas_kernels.paged_attention"], "suits_mosaic", lambda *_: asked.append(True))
+    target = load_target(tiny.write(tmp_path, tiny.QWEN3 | {"max_position_embeddings": 4096}), dtype="bfloat16")
+    engine = dj.Engine(target, max_batch=1, prefill_chunk=512, prefix_cache=False)
+    for length in (2048, 2049):
+        engine.generate([np.arange(length) % 48], greedy(1))
+        assert bool(asked) == (length > 2048)
 
 
 def test_the_progress_bar_counts_prompts(capsys, monkeypatch):

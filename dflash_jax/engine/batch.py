@@ -134,7 +134,7 @@ class Batch:
 
     def prefill(self, jobs: Sequence[Job], size: int, chunk: int, rounds: Sequence[Stage]) -> None:
         """One chunk of each job. Those that it finishes join the batch. `rounds` are compiled beside it."""
-        context = self._limits.prefill_context(size, chunk, max(job.most_length for job in jobs))
+        context = self._limits.prefill_context(size, chunk, max(job.length for job in jobs))
         stage = Stage("prefill", chunk, context=context)
         join, state, by_row = Stage("join", size), self._state, dict(enumerate(jobs))
         reading = self._with_shared(self.rows(size, state.branches, by_row))

@@ -31,10 +31,6 @@ class Job:
         return self._longest_prompt + len(self.request.output)
 
     @property
-    def most_length(self) -> int:
-        return self._longest_prompt + self.request.params.max_new_tokens
-
-    @property
     def unread(self) -> list[int]:
         """As `DecodeState.unread`."""
         output = max(len(self.request.output) - 1, 0)
@@ -67,7 +63,7 @@ class Job:
         self.slot, self.home = slot, home
         self.adopt()
         self.cover(len(self.request.output))
-        # No longer than its prompt, so that resuming compiles nothing.
+        # No longer than its prompt, so that resuming needs no larger chunk compiled.
         self.to_read = min(max(self.unread), self._longest_prompt)
 
     def adopt(self) -> None:

@@ -117,7 +117,8 @@ class Limits:
         if max_context is not None and context > room:
             raise ValueError(f"max_context={max_context} exceeds the pool's {room} tokens; it needs more {remedy}")
         advice = f"the pool's size; that needs more {remedy}" if room < context else "raise max_context"
-        context, mosaic = min(context, room), runs_mosaic() and target.embedding.dtype == jnp.bfloat16 and not slots
+        context, fits = min(context, room), page_size % PAGE_SIZE == SHORT_CONTEXT % page_size == 0
+        mosaic = runs_mosaic() and fits and target.embedding.dtype == jnp.bfloat16 and not slots
         short = SHORT_CONTEXT if mosaic and context > SHORT_CONTEXT else None
         limits = cls(batch, context, chunk, page_size, pages, slots, reuse, target.max_context, advice, short)
         if not offload:
@@ -164,7 +165,7 @@ class Limits:
         return min(chunk, max(self.prefill_chunk // branches, 1), self.max_context)
 
     def prefill_context(self, rows: int, chunk: int, longest: int) -> int | None:
-        """What the table is cut to for texts that can reach `longest` tokens. Only a lone prompt's is ever cut."""
+        """What the table is cut to for texts of up to `longest` tokens. Only a lone prompt's is ever cut."""
         short = self.short_context
         return short if short and rows == 1 and _LEAST_CHUNK < chunk <= short and longest <= short else None
 

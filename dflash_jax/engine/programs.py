@@ -97,7 +97,7 @@ class Programs:
         propose = functools.partial(decoding.propose, nodes=stage.rows)
 
         def prefill(target: Target, drafter: Drafter, state: DecodeState, mask: Array) -> Result:
-            pages, columns = state.table.pages, stage.context and -(-stage.context // state.caches.page_size)
+            pages, columns = state.table.pages, stage.context and stage.context // state.caches.page_size
             state = state.replace(table=state.table.replace(pages=pages[:, :columns]))
             state, verdict = decoding.prefill(target, drafter, state, stage.rows or 0, mask)
             return _reported(state.replace(table=state.table.replace(pages=pages)), verdict)
