@@ -8,6 +8,7 @@ import pytest
 import dflash_jax as dj
 from dflash_jax.analysis import BenchReport, Measurement, bench
 from dflash_jax.analysis.bench_report import Call
+from dflash_jax.analysis.workload import Batch, Workload
 from dflash_jax.engine.plan import Plan
 from tests.doubles import COUNTER, Follower, Table, greedy
 
@@ -110,6 +111,12 @@ def test_texts_ids_and_conversations(chat_model):
     assert [(each.name, each.tokens) for each in report.decoders] == [("plain", 12), ("n-gram", 12)]
     with pytest.raises(ValueError, match=r"prompts\[0\]: .*no option 'thinking'"):
         bench(engine, [[{"role": "user", "content": "b"}]], greedy(4), thinking=False)
+
+
+def test_the_short_prefill_is_rehearsed_as_well_as_the_long(engine):
+    limits = dataclasses.replace(engine.limits, max_context=4096, prefill_chunk=2048, short_context=2048)
+    workload = Workload(greedy(1), [Batch(0, [[0] * length], [greedy(1)], None) for length in (600, 2048, 2049)])
+    assert [batch.longest for batch in workload.one_of_each_shape(limits)] == [2048, 2049]
 
 
 def test_speed_is_total_tokens_over_total_time_without_compiling():

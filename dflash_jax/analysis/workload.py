@@ -118,5 +118,9 @@ class Workload:
 
     def one_of_each_shape(self, limits: Limits) -> list[Batch]:
         """Batches that between them use every program that the workload does."""
-        by_shape = {(len(batch.prompts), limits.chunk_bucket(1, batch.longest)): batch for batch in self.batches}
-        return list(by_shape.values())
+
+        def shape(batch: Batch) -> tuple[int, int, int | None]:
+            chunk = limits.chunk_bucket(1, batch.longest)
+            return len(batch.prompts), chunk, limits.prefill_context(1, chunk, batch.longest)
+
+        return list({shape(batch): batch for batch in self.batches}.values())
