@@ -11,7 +11,7 @@ from jaxtyping import Float, Float32, Int32, UInt8
 
 from dflash_jax.models import Target
 
-_LARGEST, _NAN_BITS = 448.0, 0x7F
+_LARGEST = 448.0
 
 
 def quantize(
@@ -96,7 +96,9 @@ class Record:
             raise ValueError(f"it has states of shape {self.bits.shape} for {rows + 1} tokens, not {shape}")
         if self.tokens.min() < 0 or self.tokens.max() >= header.vocab_size:
             raise ValueError(f"it has a token outside the vocabulary of {header.vocab_size}")
-        broken = ~np.isfinite(self.scales) | ((self.bits & _NAN_BITS).max(axis=-1) == _NAN_BITS)
+        # e4m3's two NaNs are the largest signed and unsigned bytes, which can be found without a copy.
+        nan = (self.bits.view(np.int8).max(axis=-1) == 0x7F) | (self.bits.max(axis=-1) == 0xFF)
+        broken = nan | ~np.isfinite(self.scales)
         if broken.any():
             position, layer = np.argwhere(broken)[0]
             raise ValueError(f"its state at position {position}, layer {header.layers[layer]}, is NaN or infinite")

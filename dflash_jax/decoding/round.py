@@ -1,5 +1,6 @@
 """The round: propose a draft, run the target once over it, commit what was accepted."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -130,20 +131,38 @@ def steps(
     accept_rule: AcceptRule = accept_equal,
 ) -> tuple[DecodeState, Verdict]:
     """`count` rounds, and their verdicts stacked. If they are plain, the drafter observes them all at the end."""
+    return summarised_steps(target, drafter, state, count, nodes, accept_rule, lambda verdict: verdict)
+
+
+def summarised_steps[Summary](
+    target: Target,
+    drafter: Drafter,
+    state: DecodeState,
+    count: int,
+    nodes: int | None,
+    accept_rule: AcceptRule,
+    summarise: Callable[[Verdict], Summary],
+) -> tuple[DecodeState, Summary]:
+    """`steps`, but it stacks a summary of each verdict."""
+
+    def one(drafter: Drafter, state: DecodeState) -> tuple[DecodeState, Summary]:
+        state, verdict = step(target, drafter, state, nodes, accept_rule)
+        return state, summarise(verdict)
+
     if checks.integer("count", count, 1) == 1 or nodes != 1:
-        return lax.scan(lambda state, _: step(target, drafter, state, nodes, accept_rule), state, length=count)
+        return lax.scan(lambda state, _: one(drafter, state), state, length=count)
 
     def with_cache(state: DecodeState, cache: Any) -> DecodeState:
         return state.replace(caches=state.caches.replace(drafter=cache))
 
-    def plain(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Verdict, Committed]]:
-        state, verdict = step(target, _Recorder(drafter.taps), state, nodes, accept_rule)
-        return with_cache(state, None), (verdict, state.caches.drafter)
+    def plain(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Summary, Committed]]:
+        state, summary = one(_Recorder(drafter.taps), state)
+        return with_cache(state, None), (summary, state.caches.drafter)
 
-    after, (verdicts, each) = lax.scan(plain, with_cache(state, None), length=count)
+    after, (summaries, each) = lax.scan(plain, with_cache(state, None), length=count)
     taps, next_tokens = (rows[:, :, 0].swapaxes(0, 1) for rows in (each.taps, each.next_tokens))
     committed = Committed(taps, next_tokens, each.counts.sum(axis=0), state.positive_table)
-    return with_cache(after, drafter.observe(state.caches.drafter, committed)), verdicts
+    return with_cache(after, drafter.observe(state.caches.drafter, committed)), summaries
 
 
 def run(

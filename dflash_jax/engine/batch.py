@@ -16,11 +16,11 @@ from dflash_jax.decoding import Caches, DecodeState
 from dflash_jax.decoding.state import Negatives
 from dflash_jax.engine.job import Job
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.programs import Programs, Seating, Shape, Stage, bare
+from dflash_jax.engine.programs import Draft, Programs, Seating, Shape, Stage, bare
+from dflash_jax.engine.reports import draft_in
 from dflash_jax.engine.request import Request
 from dflash_jax.models import Pending, Shortlist
 from dflash_jax.sampling import SamplerState, SamplingParams
-from dflash_jax.tree import Tree
 
 
 class Layout(NamedTuple):
@@ -57,18 +57,12 @@ class Flight:
     most_tokens: int  # That it can add to an output.
 
 
-class Draft(struct.PyTreeNode):
-    """The tree for a grammar's next round, and the target's pass over it if that has been dispatched."""
+class Upcoming(struct.PyTreeNode):
+    """A grammar's next round, and the target's pass over its draft if that has been dispatched."""
 
     stage: Stage = struct.field(pytree_node=False)
-    tree: Tree
+    draft: Draft
     pending: Pending | None = None
-
-    @classmethod
-    def of(cls, stage: Stage, tree: Tree) -> Self:
-        """Also sends the tree to the host, which makes its masks."""
-        jax.copy_to_host_async((tree.tokens, tree.parents))
-        return cls(stage, tree)
 
 
 class Batch:
@@ -85,11 +79,11 @@ class Batch:
         self._seating: Seating | None = None
         # The host's copy of the batch's page table, and the slots for which it is out of date.
         self._pages, self._moved = np.zeros(0, np.int32), set[int]()
-        self._draft: Draft | None = None
+        self._upcoming: Upcoming | None = None
 
     def build(self, layout: Layout, decoding: Iterable[Job]) -> None:
         """From the host's records, which must be up to date."""
-        self.layout = self._rows = self._seating = self._draft = None
+        self.layout = self._rows = self._seating = self._upcoming = None
         self._shortlist = self._head(layout)
         rows = self.rows(layout.size, layout.branches, {job.slot: job for job in decoding})
         self._rows, self._pages, self._moved = jax.device_put(rows), np.array(rows.table.pages), set()
@@ -105,11 +99,11 @@ class Batch:
     def abandon(self) -> None:
         """Drops the work that was dispatched ahead."""
         self.flights.clear()
-        self._draft = None
+        self._upcoming = None
 
     def close(self) -> None:
         """Frees the arrays even if a traceback still refers to them."""
-        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist, self._draft)):
+        for array in jax.tree.leaves((self._caches, self._rows, self._shortlist, self._upcoming)):
             array.delete()
         self.reset()
 
@@ -148,7 +142,7 @@ class Batch:
             slots[list(ending)] = [job.slot for job in ending.values()]
             self._rows = self.programs.run(join, self._state, slots, reading)
             self._moved.update(job.slot for job in ending.values())
-            self._seating = self._draft = None
+            self._seating = self._upcoming = None
 
     def decode(self, stage: Stage, jobs: Sequence[Job], most_tokens: int, *, ahead: bool) -> None:
         """Rounds for `jobs`, whose pages must hold what they can emit. Any other slot is stopped.
@@ -156,13 +150,14 @@ class Batch:
         With `ahead`, a "settle" also starts the next "forward", which a join or another stage would waste.
         """
         state, by_slot = self._state, {job.slot: job for job in jobs}
-        self.programs.compile([(stage, state)])
+        if not self.programs.has(stage, Shape.of(state)):
+            self.programs.compile([(stage, state)])
         if self._seating is None:
             self._seating = self._seat(by_slot, len(state.sampler.tokens), state.branches)
-        if stage.name == "rounds":
-            (self._rows, report), self._draft = self._run(stage, state, by_slot, self._seating), None
+        if stage.masked:
+            report = self._masked_round(stage, state, by_slot, ahead)
         else:
-            report = self._masked_round(stage, by_slot, ahead)
+            (self._rows, report), self._upcoming = self._run(stage, state, by_slot, self._seating), None
         self.flights.append(Flight(stage, report, by_slot, most_tokens))
 
     def rows(self, size: int, branches: int, jobs: dict[int, Job]) -> DecodeState:
@@ -194,33 +189,37 @@ class Batch:
     def _head(self, layout: Layout) -> Shortlist | None:
         return Shortlist.of(self.programs.target, [list(layout.ranges or ())])
 
-    def _run(self, stage: Stage, state: DecodeState, jobs: dict[int, Job], *inputs: Any) -> tuple[Any, ...]:
-        state, report, rows, *rest = self.programs.run(stage, state, *inputs)
+    def _run(self, stage: Stage, state: DecodeState, jobs: dict[int, Job], *inputs: Any) -> tuple[DecodeState, Any]:
+        state, report, rows = self.programs.run(stage, state, *inputs)
         self._caches, self._shortlist = state.caches, state.shortlist
-        report.copy_to_host_async()
+        (report.report if stage.masked else report).copy_to_host_async()
         for recorder in {job.request.recorder for job in jobs.values()} if rows else ():
             if recorder:
                 own = {row: job.request for row, job in jobs.items() if job.request.recorder is recorder}
                 recorder.add(rows, state.taps, own)
-        return bare(state), report, *rest
+        return bare(state), report
 
-    def _masked_round(self, stage: Stage, jobs: dict[int, Job], ahead: bool) -> Array:
-        """The target's pass is large, so it is kept in no local, where a traceback could hold it."""
-        if self._draft is None or self._draft.stage != stage:
-            self._draft = Draft.of(stage, self.programs.run(Stage("propose", stage.rows), self._state))
-        if stage.name == "settle" and self._draft.pending is None:
-            self._draft = self._forwarded(self._draft)
-        tree = self._draft.tree
-        masks = self._masks(jobs, np.asarray(tree.tokens), np.asarray(tree.parents))
-        self._rows, report, tree = self._run(stage, self._state, jobs, self._seating, tree, self._draft.pending, masks)
-        self._draft = Draft.of(stage, tree)  # Frees this pass before the next is made.
+    def _masked_round(self, stage: Stage, state: DecodeState, jobs: dict[int, Job], ahead: bool) -> Array:
+        """It donates the last round's report, which must have been read.
+
+        The target's pass is large, so it is kept in no local, where a traceback could hold it.
+        """
+        if self._upcoming is None or self._upcoming.stage != stage:
+            self._upcoming = Upcoming(stage, self.programs.run(Stage("propose", stage.rows), state))
+        draft = self._upcoming.draft
+        if stage.name == "settle" and self._upcoming.pending is None:
+            draft.report.copy_to_host_async()
+            self._upcoming = self._forwarded(self._upcoming)
+        masks = self._masks(jobs, *draft_in(np.asarray(draft.report)))
+        self._rows, draft = self._run(stage, state, jobs, self._seating, draft, self._upcoming.pending, masks)
+        self._upcoming = Upcoming(stage, draft)  # Frees this pass before the next is made.
         if ahead:
-            self._draft = self._forwarded(self._draft)
-        return report
+            self._upcoming = self._forwarded(self._upcoming)
+        return draft.report
 
-    def _forwarded(self, draft: Draft) -> Draft:
-        pending = self.programs.run(Stage("forward", draft.stage.rows), self._state, self._seating, draft.tree)
-        return draft.replace(pending=pending)
+    def _forwarded(self, upcoming: Upcoming) -> Upcoming:
+        forward = Stage("forward", upcoming.stage.rows)
+        return upcoming.replace(pending=self.programs.run(forward, self._state, self._seating, upcoming.draft))
 
     def _seat(self, jobs: dict[int, Job], size: int, branches: int) -> Seating:
         moved, self._moved = list(self._moved), set()
@@ -247,6 +246,5 @@ class Batch:
         masks = np.full((*tokens.shape, self._rows.sampler.settings.allowed.shape[1]), -1, np.int32)
         for row, job in jobs.items():
             if grammar := job.request.grammar:
-                draft = tokens[row].tolist(), np.broadcast_to(parents, tokens.shape)[row].tolist()
-                masks[row] = grammar.masks(job.request.output, *draft)
+                masks[row] = grammar.masks(job.request.output, tokens[row].tolist(), parents[row].tolist())
         return masks

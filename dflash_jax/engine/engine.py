@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -299,6 +300,7 @@ class Engine:
         like = self._intake.request([0], dataclasses.replace(params, max_new_tokens=1, min_new_tokens=0), [0])
         like.recorder = self._recorder(capture)
         self._runner.warmup(like, checks.integer("batch", batch, 1), longest, params.max_new_tokens)
+        gc.collect()  # Tracing leaves so many objects that the next call would set off a full collection.
 
     def close(self) -> None:
         """Cancels every request, frees the pools, and lets go of the weights and programs."""

@@ -1,5 +1,6 @@
 """JSON schemas and regexes as token masks, through llguidance."""
 
+import collections
 import functools
 import itertools
 import json
@@ -11,7 +12,6 @@ from jaxtyping import Int32
 
 from dflash_jax.engine.text import Tokenizer
 from dflash_jax.sampling import SamplingParams, masks
-from pallas_kernels.sampling.scores import WORD
 
 # With no bound on whitespace, a model can spend its whole budget on it.
 _JSON_WHITESPACE = r"[ \n\r\t]{1,20}"
@@ -67,16 +67,19 @@ class Grammar:
             matcher, self._read = self._start.deep_copy(), 0
         matcher.consume_tokens(list(itertools.takewhile(lambda token: token not in self._eos, output[self._read :])))
         allowed, self.error = np.zeros((len(tokens), len(self._ended)), np.int32), None
+        rows, children = allowed.view(np.uint8).data.cast("B"), collections.defaultdict(list)
+        width = self._ended.nbytes
+        for child in range(1, len(tokens)):
+            children[parents[child]].append(child)
 
         def visit(node: int, ended: bool) -> None:
-            allowed[node] = (
-                self._ended if ended else np.frombuffer(matcher.compute_bitmask(), np.int32, len(self._ended))
-            )
+            bits = self._ended.tobytes() if ended else matcher.compute_bitmask()[:width]
             if matcher.is_error():
-                allowed[node], self.error = 0, _cause(matcher)
-            for child in range(node + 1, len(tokens)):
-                word, bit = divmod(tokens[child], WORD)
-                if parents[child] != node or not allowed[node, word] >> bit & 1:
+                self.error = _cause(matcher)
+                return
+            rows[node * width : (node + 1) * width] = bits
+            for child in children[node]:
+                if not bits[tokens[child] // 8] >> tokens[child] % 8 & 1:
                     continue
                 if tokens[child] in self._eos:
                     visit(child, ended=True)

@@ -8,15 +8,15 @@ from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jaxtyping import Int32
+from flax import struct
+from jax import Array
 
 from dflash_jax import decoding
 from dflash_jax.decoding import DecodeState, TappedVerdict
 from dflash_jax.decoding import round as halves
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine.recorder import Rows
+from dflash_jax.engine.reports import draft_in, report_of, with_draft
 from dflash_jax.models import Pending, Target, mesh_of
 from dflash_jax.sampling import AcceptRule, Verdict
 from dflash_jax.sharding import along, shardings_of
@@ -40,6 +40,10 @@ class Stage(NamedTuple):
         propose, forward = Stage("propose", self.rows), Stage("forward", self.rows)
         return {"verify": [self, propose], "settle": [self, propose, forward]}.get(self.name, [self])
 
+    @property
+    def masked(self) -> bool:
+        return self.name in ("verify", "settle")
+
 
 class Shape(NamedTuple):
     """All that a state's programs depend on."""
@@ -55,6 +59,21 @@ class Shape(NamedTuple):
         return cls(len(state.sampler.tokens), state.branches, head_width, state.taps)
 
 
+class Draft(struct.PyTreeNode):
+    """A grammar's next tree, in the report that takes it to the host."""
+
+    report: Array
+    probs: Array | None
+
+    @classmethod
+    def of(cls, tree: Tree, report: Array | None = None) -> Self:
+        return cls(with_draft(report, tree), tree.probs)
+
+    @property
+    def tree(self) -> Tree:
+        return Tree(*draft_in(self.report), self.probs)
+
+
 # The arguments of `DecodeState.keep`.
 type Seating = tuple[Array, Array]
 # The state, the report, and any rows to capture.
@@ -62,13 +81,18 @@ type Result = tuple[DecodeState, Array, Rows | None]
 
 
 class Programs:
-    """For one pair of pools. `on_compile` is told the seconds of each wait for the compiler."""
+    """For one pair of pools. `on_compile` is told the seconds of each wait for the compiler.
+
+    XLA keeps passing values in a program's outputs, and records a kernel anew whenever one of its buffers moves. So
+    a round's outputs are either donated, and never move, or in use from its start to its end.
+    """
 
     def __init__(
         self, target: Target, drafter: Drafter, accept_rule: AcceptRule, on_compile: Callable[[float], None]
     ) -> None:
         self.target, self.drafter, self._accept_rule, self._on_compile = target, drafter, accept_rule, on_compile
         self._compiled: dict[tuple[Stage, Shape], jax.stages.Compiled] = {}
+        self._weights, self._structure = jax.tree.flatten((target, drafter))  # Once, rather than in each dispatch.
 
     def has(self, stage: Stage, shape: Shape) -> bool:
         return (stage, shape) in self._compiled
@@ -91,46 +115,46 @@ class Programs:
         program = self._compiled[stage, Shape.of(state)]
         if stage.name == "join":
             return program(bare(state), *inputs)
-        return program(self.target, self.drafter, state, *inputs)
+        return program(self._weights, state, *inputs)
 
     def _lower(self, state: DecodeState, stage: Stage) -> jax.stages.Lowered:
-        propose = functools.partial(decoding.propose, nodes=stage.rows)
+        models, rule = self._structure.unflatten, self._accept_rule
 
-        def prefill(target: Target, drafter: Drafter, state: DecodeState, mask: Array) -> Result:
+        def prefill(weights: Any, state: DecodeState, mask: Array) -> Result:
             pages, columns = state.table.pages, stage.context and stage.context // state.caches.page_size
             state = state.replace(table=state.table.replace(pages=pages[:, :columns]))
-            state, verdict = decoding.prefill(target, drafter, state, stage.rows or 0, mask)
-            return _reported(state.replace(table=state.table.replace(pages=pages)), verdict)
+            state, verdict = decoding.prefill(*models(weights), state, stage.rows or 0, mask)
+            return state.replace(table=state.table.replace(pages=pages)), *_told(verdict, state.taps)
 
-        def forward(target: Target, drafter: Drafter, state: DecodeState, seating: Seating, tree: Tree) -> Pending:
-            return halves.forward(target, drafter, state.keep(*seating), tree)
+        def propose(weights: Any, state: DecodeState, report: Array | None = None) -> Draft:
+            return Draft.of(decoding.propose(*models(weights), state, stage.rows), report)
+
+        def forward(weights: Any, state: DecodeState, seating: Seating, draft: Draft) -> Pending:
+            return halves.forward(*models(weights), state.keep(*seating), draft.tree)
 
         def verify(
-            target: Target,
-            drafter: Drafter,
-            state: DecodeState,
-            seating: Seating,
-            tree: Tree,
-            pending: Pending | None,
-            mask: Array,
-        ) -> tuple[DecodeState, Array, Rows | None, Tree]:
-            state = state.keep(*seating)
-            pending = pending or halves.forward(target, drafter, state, tree)
-            state, verdict = halves.settle(target, drafter, state, tree, pending, self._accept_rule, mask)
-            return *_reported(state, verdict), propose(target, drafter, state)
+            weights: Any, state: DecodeState, seating: Seating, draft: Draft, pending: Pending | None, mask: Array
+        ) -> tuple[DecodeState, Draft, Rows | None]:
+            state, tree = state.keep(*seating), draft.tree
+            pending = pending or halves.forward(*models(weights), state, tree)
+            state, verdict = halves.settle(*models(weights), state, tree, pending, rule, mask)
+            report, rows = _told(verdict, state.taps)
+            return state, propose(weights, state, report), rows
 
-        def rounds(target: Target, drafter: Drafter, state: DecodeState, seating: Seating) -> Result:
-            state = state.keep(*seating)
-            return _reported(*decoding.steps(target, drafter, state, stage.rounds, stage.rows, self._accept_rule))
+        def rounds(weights: Any, state: DecodeState, seating: Seating) -> Result:
+            state, tell = state.keep(*seating), functools.partial(_told, taps=state.taps)
+            state, told = halves.summarised_steps(*models(weights), state, stage.rounds, stage.rows, rule, tell)
+            return state, *told
 
         # Left to choose, the compiler would give a mesh's programs shardings that do not fit one another.
         mesh = mesh_of(self.target)
-        whole, given = along(mesh, None), (self.target, self.drafter, state)
+        whole, given = along(mesh, None), (self._weights, state)
         reporting = shardings_of(state, mesh), whole, whole
 
-        def lower(function: Callable[..., Any], inputs: Any, outputs: Any, donated: Any = 2) -> jax.stages.Lowered:
+        def lower(function: Callable[..., Any], inputs: Any, outputs: Any, donated: Any = 1) -> jax.stages.Lowered:
             options = {"in_shardings": shardings_of(inputs, mesh), "out_shardings": outputs} if mesh else {}
-            return jax.jit(function, donate_argnums=donated, **options).lower(*inputs)
+            # A round never reads the state's old pages. Were they pruned, the new ones could not take their buffer.
+            return jax.jit(function, donate_argnums=donated, keep_unused=donated != (), **options).lower(*inputs)
 
         batch, words = state.sampler.settings.allowed.shape
 
@@ -147,10 +171,10 @@ class Programs:
             case "forward":
                 return lower(forward, (*given, seating, jax.eval_shape(propose, *given)), whole, donated=())
             case "verify" | "settle":
-                tree = jax.eval_shape(propose, *given)
-                pending = jax.eval_shape(forward, *given, seating, tree) if stage.name == "settle" else None
-                masks = jax.ShapeDtypeStruct((*tree.tokens.shape, words), jnp.int32)
-                return lower(verify, (*given, seating, tree, pending, masks), (*reporting, whole))
+                draft = jax.eval_shape(propose, *given)
+                pending = jax.eval_shape(forward, *given, seating, draft) if stage.name == "settle" else None
+                masks = jax.ShapeDtypeStruct((*jax.eval_shape(draft_in, draft.report)[0].shape, words), jnp.int32)
+                return lower(verify, (*given, seating, draft, pending, masks), reporting, donated=(1, 3))
             case "rounds":
                 return lower(rounds, (*given, seating), reporting)
         return lower(propose, given, whole, donated=())
@@ -161,26 +185,5 @@ def bare(state: DecodeState) -> DecodeState:
     return state.replace(caches=None, shortlist=None, taps=())
 
 
-def _reported(state: DecodeState, verdict: Verdict) -> Result:
-    """One array, because each transfer costs the host more than its bytes do."""
-    logprobs = lax.bitcast_convert_type(verdict.logprobs, jnp.int32)
-    report = jnp.concatenate([verdict.counts[..., None], verdict.status[..., None], verdict.tokens, logprobs], -1)
-    return state, report, Rows.of(verdict.committed, len(state.taps)) if isinstance(verdict, TappedVerdict) else None
-
-
-class Report:
-    """What each slot emitted in a dispatch. Reading it waits for the device."""
-
-    def __init__(self, report: Array) -> None:
-        by_slot = np.asarray(report).reshape(-1, *report.shape[-2:]).swapaxes(0, 1)
-        tokens, logprobs = np.split(by_slot[..., 2:], 2, axis=-1)
-        self.counts: Int32[np.ndarray, "slots rounds"] = by_slot[..., 0]
-        emitted = np.arange(tokens.shape[-1]) < self.counts[..., None]
-        self._tokens, self._logprobs = tokens[emitted].tolist(), logprobs[emitted].view(np.float32).tolist()
-        self._starts, self._counts = [0, *self.counts.sum(axis=1).cumsum().tolist()], self.counts.tolist()
-        self._endings = by_slot[..., 1].max(axis=1).tolist()  # A slot ends once, and is otherwise RUNNING.
-
-    def __getitem__(self, slot: int) -> tuple[list[int], list[float], list[int], int]:
-        """Its tokens, their logprobs, each round's count and its `Status`."""
-        start, end = self._starts[slot], self._starts[slot + 1]
-        return self._tokens[start:end], self._logprobs[start:end], self._counts[slot], self._endings[slot]
+def _told(verdict: Verdict, taps: tuple[int, ...]) -> tuple[Array, Rows | None]:
+    return report_of(verdict), Rows.of(verdict.committed, len(taps)) if isinstance(verdict, TappedVerdict) else None

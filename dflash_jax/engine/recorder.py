@@ -31,17 +31,16 @@ _MOST_DISPATCHES = 8
 class Rows(NamedTuple):
     """What a dispatch committed: in each round, a slot's first `counts` rows, from position `starts`."""
 
-    starts: Int32[Array, "rounds slots"]
-    counts: Int32[Array, "rounds slots"]
-    bits: UInt8[Array, "rounds slots rows layers hidden"]
-    scales: Float32[Array, "rounds slots rows layers"]
+    starts: Int32[Array, "*rounds slots"]
+    counts: Int32[Array, "*rounds slots"]
+    bits: UInt8[Array, "*rounds slots rows layers hidden"]
+    scales: Float32[Array, "*rounds slots rows layers"]
 
     @classmethod
     def of(cls, committed: Committed, layers: int) -> Self:
-        """From one round's, or from several stacked."""
-        *_, slots, rows, width = committed.taps.shape
-        bits, scales = quantize(committed.taps.reshape(-1, slots, rows, layers, width // layers))
-        return cls(committed.table.lengths.reshape(-1, slots), committed.counts.reshape(-1, slots), bits, scales)
+        """From one round's."""
+        bits, scales = quantize(committed.taps.reshape(*committed.taps.shape[:2], layers, -1))
+        return cls(committed.table.lengths, committed.counts, bits, scales)
 
 
 class _Buffer:
@@ -118,7 +117,8 @@ class Recorder:
         return self._thread.submit(run)
 
     def _fetch(self, rows: Rows, layers: tuple[int, ...], requests: Mapping[int, "Request"]) -> None:
-        starts, counts, bits, scales = (each.swapaxes(0, 1) for each in jax.device_get(rows))
+        by_round = (each if rows.starts.ndim == 2 else each[None] for each in jax.device_get(rows))
+        starts, counts, bits, scales = (each.swapaxes(0, 1) for each in by_round)
         # A slot's rounds follow on from each other, so its committed rows are one run.
         committed = np.arange(bits.shape[2]) < counts[..., None]
         bits, scales = bits[committed], scales[committed]

@@ -11,7 +11,8 @@ from dflash_jax.engine.limits import Limits
 from dflash_jax.engine.pacer import Pacer
 from dflash_jax.engine.pages import Pages
 from dflash_jax.engine.plan import Plan
-from dflash_jax.engine.programs import Report, Stage
+from dflash_jax.engine.programs import Stage
+from dflash_jax.engine.reports import Report
 from dflash_jax.engine.request import Request
 from dflash_jax.sampling import Status
 from pallas_kernels.backend import on_gpu
@@ -224,22 +225,22 @@ class Scheduler:
         flights = self.batch.flights
         while flights and (only is None or flights[0] in only):
             flight = flights.popleft()
-            report = Report(flight.report)
+            report = Report(flight.report, has_draft=flight.stage.masked)
             if flight.stage.name != "prefill":
                 for emitted in report.counts.T:
                     self._pacer.record(flight.stage, emitted)
             for row, job in flight.jobs.items():
                 if self.admitted.get(job.request) is job:
-                    self._record(job, *report[row])
+                    self._record(job, report, row)
 
-    def _record(self, job: Job, tokens: list[int], logprobs: list[float], counts: list[int], status: int) -> None:
+    def _record(self, job: Job, report: Report, row: int) -> None:
         # A NaN spreads to earlier rows of its chunk, so one in a borrowed page may be another text's.
-        request, spoilt = job.request, status == Status.NOT_FINITE
+        request, spoilt = job.request, report.endings[row] == Status.NOT_FINITE
         if spoilt and job.borrowed:
             self._requeue(Job(request, self.pages, shares=False), spoilt=True)
             return
         if not request.finish_reason:
-            request.record(tokens, logprobs, counts, status)
+            report.tell(row, request)
         if request.finish_reason:
             self._release(request, spoilt=spoilt)
 

@@ -1,5 +1,6 @@
 """Between text and token ids."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
@@ -140,12 +141,15 @@ def check_conversation(conversation: Any) -> None:
 
 def _check_options(template: str, options: Mapping[str, Any]) -> None:
     """Jinja would ignore an option that the template never uses."""
-    if wanted := options.keys() - {"continue_final_message"}:
-        import jinja2
+    if (wanted := options.keys() - {"continue_final_message"}) and (unknown := wanted - _names_in(template)):
+        raise ValueError(f"it has no option {min(unknown)!r}")
 
-        names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
-        if unknown := wanted - names:
-            raise ValueError(f"it has no option {min(unknown)!r}")
+
+@functools.lru_cache(8)
+def _names_in(template: str) -> frozenset[str]:
+    import jinja2
+
+    return frozenset(text for _, kind, text in jinja2.Environment().lex(template) if kind == "name")
 
 
 def _is_not_about_torch(record: logging.LogRecord) -> bool:
