@@ -60,6 +60,20 @@ def test_rows_of_any_size_round_trip_and_an_infinite_one_is_refused():
         Record(np.zeros(3, np.int32), 1, bits.reshape(2, 2, 64), scales.reshape(2, 2)).check(HEADER)
 
 
+def test_a_record_is_refused_for_just_the_bytes_that_are_nan():
+    def refused(byte):
+        bits = np.full((1, 2, 64), 0x80, np.uint8)
+        bits[0, 1, 5] = byte
+        try:
+            Record(np.zeros(2, np.int32), 1, bits, np.ones((1, 2), "f")).check(HEADER)
+        except ValueError:
+            return True
+        return False
+
+    every = np.arange(256, dtype=np.uint8)
+    assert [refused(byte) for byte in every] == np.isnan(dequantize(every, np.ones((), "f"))).tolist()
+
+
 def test_two_calls_match_a_teacher_forced_pass_and_leave_the_text_alone(engine, target, tmp_path):
     params = dj.SamplingParams(seed=0, max_new_tokens=30, stop_token_ids=[7])
     calls = [PROMPTS, [prompt[::-1] for prompt in PROMPTS]]

@@ -16,11 +16,12 @@ from dflash_jax.decoding import Caches, DecodeState
 from dflash_jax.decoding.state import Negatives
 from dflash_jax.engine.job import Job
 from dflash_jax.engine.limits import Limits
-from dflash_jax.engine.programs import Draft, Programs, Seating, Shape, Stage, bare
-from dflash_jax.engine.reports import draft_in
+from dflash_jax.engine.programs import Programs, Seating, Shape, Stage, bare
+from dflash_jax.engine.reports import Draft
 from dflash_jax.engine.request import Request
 from dflash_jax.models import Pending, Shortlist
 from dflash_jax.sampling import SamplerState, SamplingParams
+from dflash_jax.tree import Tree
 
 
 class Layout(NamedTuple):
@@ -134,8 +135,8 @@ class Batch:
         reading = self._with_shared(self.rows(size, state.branches, by_row))
         self.programs.compile([(stage, reading), *((each, state) for each in (join, *rounds))])
         ending = {row: job for row, job in by_row.items() if job.ends_prefill(chunk)}
-        root = np.zeros((size, 1), int)
-        reading, report = self._run(stage, reading, by_row, self._masks(ending, root, root)[:, 0])
+        root: Any = np.zeros((size, 1), int)
+        reading, report = self._run(stage, reading, by_row, self._masks(ending, Tree(root, root))[:, 0])
         self.flights.append(Flight(stage, report, ending, most_tokens=1))
         if ending:
             slots = np.full(size, len(state.sampler.tokens), np.int32)
@@ -210,7 +211,7 @@ class Batch:
         if stage.name == "settle" and self._upcoming.pending is None:
             draft.report.copy_to_host_async()
             self._upcoming = self._forwarded(self._upcoming)
-        masks = self._masks(jobs, *draft_in(np.asarray(draft.report)))
+        masks = self._masks(jobs, draft.replace(report=np.asarray(draft.report)).tree())
         self._rows, draft = self._run(stage, state, jobs, self._seating, draft, self._upcoming.pending, masks)
         self._upcoming = Upcoming(stage, draft)  # Frees this pass before the next is made.
         if ahead:
@@ -241,10 +242,10 @@ class Batch:
                 row += size
         return PageTable(pages, lengths, slots if self._limits.slots else None)
 
-    def _masks(self, jobs: dict[int, Job], tokens: np.ndarray, parents: np.ndarray) -> np.ndarray:
-        """What each row's grammar allows after each node."""
-        masks = np.full((*tokens.shape, self._rows.sampler.settings.allowed.shape[1]), -1, np.int32)
+    def _masks(self, jobs: dict[int, Job], tree: Tree) -> np.ndarray:
+        """What each row's grammar allows after each node of a tree on the host."""
+        masks = np.full((*tree.tokens.shape, self._rows.sampler.settings.allowed.shape[1]), -1, np.int32)
         for row, job in jobs.items():
             if grammar := job.request.grammar:
-                masks[row] = grammar.masks(job.request.output, tokens[row].tolist(), parents[row].tolist())
+                masks[row] = grammar.masks(job.request.output, tree.tokens[row].tolist(), tree.parents[row].tolist())
         return masks

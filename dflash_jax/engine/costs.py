@@ -37,7 +37,7 @@ class Device(NamedTuple):
 
 
 # Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
-GPU = Device(3.0e12, 46e9, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 6e-6, 15e-6)
+GPU = Device(3.0e12, 46e9, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 4.5e-6, 15e-6)
 CPU = Device(27e9, 27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6, 0, 0, 0)
 
 # A block drafter runs no more rows than this, however large its tree.

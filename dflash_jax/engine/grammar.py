@@ -67,8 +67,8 @@ class Grammar:
             matcher, self._read = self._start.deep_copy(), 0
         matcher.consume_tokens(list(itertools.takewhile(lambda token: token not in self._eos, output[self._read :])))
         allowed, self.error = np.zeros((len(tokens), len(self._ended)), np.int32), None
-        rows, children = allowed.view(np.uint8).data.cast("B"), collections.defaultdict(list)
-        width = self._ended.nbytes
+        # As plain bytes, which are quicker than an array's to read and write one row at a time.
+        rows, width, children = allowed.data.cast("B"), self._ended.nbytes, collections.defaultdict(list)
         for child in range(1, len(tokens)):
             children[parents[child]].append(child)
 

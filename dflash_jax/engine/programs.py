@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 from dflash_jax import decoding
@@ -16,11 +15,11 @@ from dflash_jax.decoding import DecodeState, TappedVerdict
 from dflash_jax.decoding import round as halves
 from dflash_jax.drafters import Drafter
 from dflash_jax.engine.recorder import Rows
-from dflash_jax.engine.reports import draft_in, report_of, with_draft
+from dflash_jax.engine.reports import Draft, report_of
+from dflash_jax.engine.uploads import bundle, unbundler
 from dflash_jax.models import Pending, Target, mesh_of
 from dflash_jax.sampling import AcceptRule, Verdict
 from dflash_jax.sharding import along, shardings_of
-from dflash_jax.tree import Tree
 
 
 class Stage(NamedTuple):
@@ -59,21 +58,6 @@ class Shape(NamedTuple):
         return cls(len(state.sampler.tokens), state.branches, head_width, state.taps)
 
 
-class Draft(struct.PyTreeNode):
-    """A grammar's next tree, in the report that takes it to the host."""
-
-    report: Array
-    probs: Array | None
-
-    @classmethod
-    def of(cls, tree: Tree, report: Array | None = None) -> Self:
-        return cls(with_draft(report, tree), tree.probs)
-
-    @property
-    def tree(self) -> Tree:
-        return Tree(*draft_in(self.report), self.probs)
-
-
 # The arguments of `DecodeState.keep`.
 type Seating = tuple[Array, Array]
 # The state, the report, and any rows to capture.
@@ -83,8 +67,8 @@ type Result = tuple[DecodeState, Array, Rows | None]
 class Programs:
     """For one pair of pools. `on_compile` is told the seconds of each wait for the compiler.
 
-    XLA keeps passing values in a program's outputs, and records a kernel anew whenever one of its buffers moves. So
-    a round's outputs are either donated, and never move, or in use from its start to its end.
+    XLA uses a program's outputs as scratch space, and must update each kernel whose buffer has moved since the last
+    dispatch. So a round's outputs are donated, and stay put, or else are in use throughout, as a burst's report is.
     """
 
     def __init__(
@@ -115,12 +99,18 @@ class Programs:
         program = self._compiled[stage, Shape.of(state)]
         if stage.name == "join":
             return program(bare(state), *inputs)
+        if stage.name == "prefill":
+            return program(self._weights, *bundle(state), *inputs)
         return program(self._weights, state, *inputs)
 
     def _lower(self, state: DecodeState, stage: Stage) -> jax.stages.Lowered:
-        models, rule = self._structure.unflatten, self._accept_rule
+        rule, unbundle = self._accept_rule, unbundler(state)
 
-        def prefill(weights: Any, state: DecodeState, mask: Array) -> Result:
+        def models(weights: list[Array]) -> tuple[Target, Drafter]:
+            return jax.tree.unflatten(self._structure, weights)
+
+        def prefill(weights: Any, state: DecodeState, vectors: Array, mask: Array) -> Result:
+            state = unbundle(state, vectors)
             pages, columns = state.table.pages, stage.context and stage.context // state.caches.page_size
             state = state.replace(table=state.table.replace(pages=pages[:, :columns]))
             state, verdict = decoding.prefill(*models(weights), state, stage.rows or 0, mask)
@@ -130,12 +120,12 @@ class Programs:
             return Draft.of(decoding.propose(*models(weights), state, stage.rows), report)
 
         def forward(weights: Any, state: DecodeState, seating: Seating, draft: Draft) -> Pending:
-            return halves.forward(*models(weights), state.keep(*seating), draft.tree)
+            return halves.forward(*models(weights), state.keep(*seating), draft.tree())
 
         def verify(
             weights: Any, state: DecodeState, seating: Seating, draft: Draft, pending: Pending | None, mask: Array
         ) -> tuple[DecodeState, Draft, Rows | None]:
-            state, tree = state.keep(*seating), draft.tree
+            state, tree = state.keep(*seating), draft.tree()
             pending = pending or halves.forward(*models(weights), state, tree)
             state, verdict = halves.settle(*models(weights), state, tree, pending, rule, mask)
             report, rows = _told(verdict, state.taps)
@@ -164,7 +154,8 @@ class Programs:
         seating = jax.ShapeDtypeStruct((batch,), bool), jax.ShapeDtypeStruct(state.table.pages.shape, jnp.int32)
         match stage.name:
             case "prefill":
-                return lower(prefill, (*given, jax.ShapeDtypeStruct((batch, words), jnp.int32)), reporting)
+                mask = jax.ShapeDtypeStruct((batch, words), jnp.int32)
+                return lower(prefill, (self._weights, *bundle(state), mask), reporting)
             case "join":
                 slots, new = jax.tree.map(joining, (state.sampler.lengths, bare(state)))
                 return lower(DecodeState.assign, (bare(state), slots, new), whole, donated=0)
@@ -173,7 +164,7 @@ class Programs:
             case "verify" | "settle":
                 draft = jax.eval_shape(propose, *given)
                 pending = jax.eval_shape(forward, *given, seating, draft) if stage.name == "settle" else None
-                masks = jax.ShapeDtypeStruct((*jax.eval_shape(draft_in, draft.report)[0].shape, words), jnp.int32)
+                masks = jax.ShapeDtypeStruct((*jax.eval_shape(Draft.tree, draft).tokens.shape, words), jnp.int32)
                 return lower(verify, (*given, seating, draft, pending, masks), reporting, donated=(1, 3))
             case "rounds":
                 return lower(rounds, (*given, seating), reporting)

@@ -1,7 +1,10 @@
 """What a dispatch tells the host. It is one array, because each transfer costs the host more than its bytes do."""
 
+from typing import Self
+
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array, lax
 from jaxtyping import Int32
 
@@ -18,17 +21,22 @@ def report_of(verdict: Verdict) -> Int32[Array, "slots columns"]:
     return jnp.concatenate([verdict.counts[:, None], verdict.status[:, None], verdict.tokens, logprobs], axis=1)
 
 
-def with_draft(report: Int32[Array, "slots columns"] | None, tree: Tree) -> Int32[Array, "slots more"]:
-    """A grammar's report ends with the next tree's tokens and parents. The first has nothing else to tell."""
-    slots, nodes = tree.tokens.shape
-    report = jnp.zeros((slots, _HEAD + 2 * nodes), jnp.int32) if report is None else report
-    return jnp.concatenate([report, tree.tokens, jnp.broadcast_to(tree.parents, (slots, nodes))], axis=1)
+class Draft(struct.PyTreeNode):
+    """A grammar's report, which ends with the next tree's tokens and parents."""
 
+    report: Int32[Array, "slots columns"]
+    probs: Array | None
 
-def draft_in[Either: (Array, np.ndarray)](report: Either) -> tuple[Either, Either]:
-    """Those tokens and parents."""
-    nodes = (report.shape[1] - _HEAD) // 4
-    return report[:, -2 * nodes : -nodes], report[:, -nodes:]
+    @classmethod
+    def of(cls, tree: Tree, report: Array | None) -> Self:
+        """Before the first round there is nothing else to report."""
+        slots, nodes = tree.tokens.shape
+        report = jnp.zeros((slots, _HEAD + 2 * nodes), jnp.int32) if report is None else report
+        return cls(jnp.hstack([report, tree.tokens, jnp.broadcast_to(tree.parents, (slots, nodes))]), tree.probs)
+
+    def tree(self) -> Tree:
+        nodes = (self.report.shape[1] - _HEAD) // 4
+        return Tree(self.report[:, -2 * nodes : -nodes], self.report[:, -nodes:], self.probs)
 
 
 class Report:
