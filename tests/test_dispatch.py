@@ -25,6 +25,17 @@ def test_a_bundled_state_arrives_bit_for_bit():
     jax.tree.map(lambda got, sent: np.testing.assert_array_equal(got, sent, strict=True), arrived, state)
 
 
+def test_an_array_that_a_drafter_never_reads_is_never_sent(chat_model):
+    class Hoarder(NGram):
+        unread: jax.Array = None
+
+    drafter = Hoarder(unread=jax.numpy.zeros(3))
+    engine = dj.Engine.from_pretrained(chat_model, drafter=drafter, dtype="float32", max_batch=4, kv_tokens=1024)
+    drafter.unread.delete()
+    [out] = engine.generate(["ab"], dj.SamplingParams(seed=0, max_new_tokens=9, ignore_eos=True))
+    assert len(out.token_ids) == 9
+
+
 def test_every_output_of_a_grammars_round_takes_the_buffer_of_an_input(chat_model, monkeypatch):
     engine = dj.Engine.from_pretrained(chat_model, drafter=NGram(), dtype="float32", max_batch=4, kv_tokens=1024)
     fresh, run = [], Programs.run

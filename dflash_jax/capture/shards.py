@@ -5,7 +5,6 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,15 @@ FORMAT, VERSION, SUFFIX = "dflash-jax-capture", "1", ".safetensors"
 
 
 def write_shard(path: Path, header: Header, records: Sequence[Record]) -> None:
-    with ThreadPoolExecutor(1) as pool:  # Each is a pass over all the states.
-        checksums = pool.submit(lambda: [record.checksum() for record in records])
-        states = np.concatenate([record.bits for record in records])
     tensors = {
         "tokens": np.concatenate([record.tokens[:-1] for record in records], dtype=np.int32),
         "positions": np.concatenate([record.positions for record in records]),
-        "states": states,
+        "states": np.concatenate([record.bits for record in records]),
         "scales": np.concatenate([record.scales for record in records]),
         "lengths": np.array([len(record.bits) for record in records], np.int32),
         "prompt_lengths": np.array([record.prompt_length for record in records], np.int32),
         "last_tokens": np.array([record.tokens[-1] for record in records], np.int32),
-        "checksums": np.array(checksums.result(), np.uint32),
+        "checksums": np.array([record.checksum() for record in records], np.uint32),
     }
     text = json.dumps(dataclasses.asdict(header))
     metadata = {"format": FORMAT, "version": VERSION, "header": text, "checksum": str(zlib.crc32(text.encode()))}

@@ -61,5 +61,5 @@ class ShardWriter:
         name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(4)}{SUFFIX}"
         try:
             write_shard(self._folder / name, self._header, list(records.values()))
-        except (OSError, MemoryError) as error:
+        except Exception as error:  # Nobody waits for this thread's last result.
             self.failures |= dict.fromkeys(records, str(error) or repr(error))

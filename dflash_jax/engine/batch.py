@@ -137,6 +137,7 @@ class Batch:
         ending = {row: job for row, job in by_row.items() if job.ends_prefill(chunk)}
         root: Any = np.zeros((size, 1), int)
         reading, report = self._run(stage, reading, by_row, self._masks(ending, Tree(root, root))[:, 0])
+        report.copy_to_host_async()
         self.flights.append(Flight(stage, report, ending, most_tokens=1))
         if ending:
             slots = np.full(size, len(state.sampler.tokens), np.int32)
@@ -159,6 +160,7 @@ class Batch:
             report = self._masked_round(stage, state, by_slot, ahead)
         else:
             (self._rows, report), self._upcoming = self._run(stage, state, by_slot, self._seating), None
+            report.copy_to_host_async()
         self.flights.append(Flight(stage, report, by_slot, most_tokens))
 
     def rows(self, size: int, branches: int, jobs: dict[int, Job]) -> DecodeState:
@@ -193,7 +195,6 @@ class Batch:
     def _run(self, stage: Stage, state: DecodeState, jobs: dict[int, Job], *inputs: Any) -> tuple[DecodeState, Any]:
         state, report, rows = self.programs.run(stage, state, *inputs)
         self._caches, self._shortlist = state.caches, state.shortlist
-        (report.report if stage.masked else report).copy_to_host_async()
         for recorder in {job.request.recorder for job in jobs.values()} if rows else ():
             if recorder:
                 own = {row: job.request for row, job in jobs.items() if job.request.recorder is recorder}
@@ -213,6 +214,7 @@ class Batch:
             self._upcoming = self._forwarded(self._upcoming)
         masks = self._masks(jobs, draft.replace(report=np.asarray(draft.report)).tree())
         self._rows, draft = self._run(stage, state, jobs, self._seating, draft, self._upcoming.pending, masks)
+        draft.report.copy_to_host_async()
         self._upcoming = Upcoming(stage, draft)  # Frees this pass before the next is made.
         if ahead:
             self._upcoming = self._forwarded(self._upcoming)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from dflash_jax import decoding
 from dflash_jax.decoding import DecodeState, TappedVerdict
@@ -67,8 +67,8 @@ type Result = tuple[DecodeState, Array, Rows | None]
 class Programs:
     """For one pair of pools. `on_compile` is told the seconds of each wait for the compiler.
 
-    XLA uses a program's outputs as scratch space, and must update each kernel whose buffer has moved since the last
-    dispatch. So a round's outputs are donated, and stay put, or else are in use throughout, as a burst's report is.
+    XLA uses a program's outputs as scratch space, and the host must update each kernel whose buffer has moved since
+    the last dispatch. So a grammar's round reuses its inputs' buffers, and a burst fills its report as it goes.
     """
 
     def __init__(
@@ -125,14 +125,14 @@ class Programs:
         def verify(
             weights: Any, state: DecodeState, seating: Seating, draft: Draft, pending: Pending | None, mask: Array
         ) -> tuple[DecodeState, Draft, Rows | None]:
-            state, tree = state.keep(*seating), draft.tree()
+            state, tree = _seated(state, seating), draft.tree()
             pending = pending or halves.forward(*models(weights), state, tree)
             state, verdict = halves.settle(*models(weights), state, tree, pending, rule, mask)
             report, rows = _told(verdict, state.taps)
             return state, propose(weights, state, report), rows
 
         def rounds(weights: Any, state: DecodeState, seating: Seating) -> Result:
-            state, tell = state.keep(*seating), functools.partial(_told, taps=state.taps)
+            state, tell = _seated(state, seating), functools.partial(_told, taps=state.taps)
             state, told = halves.summarised_steps(*models(weights), state, stage.rounds, stage.rows, rule, tell)
             return state, *told
 
@@ -143,8 +143,7 @@ class Programs:
 
         def lower(function: Callable[..., Any], inputs: Any, outputs: Any, donated: Any = 1) -> jax.stages.Lowered:
             options = {"in_shardings": shardings_of(inputs, mesh), "out_shardings": outputs} if mesh else {}
-            # A round never reads the state's old pages. Were they pruned, the new ones could not take their buffer.
-            return jax.jit(function, donate_argnums=donated, keep_unused=donated != (), **options).lower(*inputs)
+            return jax.jit(function, donate_argnums=donated, **options).lower(*inputs)
 
         batch, words = state.sampler.settings.allowed.shape
 
@@ -174,6 +173,12 @@ class Programs:
 def bare(state: DecodeState) -> DecodeState:
     """Just the rows, without what states share."""
     return state.replace(caches=None, shortlist=None, taps=())
+
+
+def _seated(state: DecodeState, seating: Seating) -> DecodeState:
+    """JAX would drop the old pages as unused, and the new ones could not take their buffer."""
+    kept, pages = seating
+    return state.keep(kept, lax.optimization_barrier((pages, state.table.pages))[0])
 
 
 def _told(verdict: Verdict, taps: tuple[int, ...]) -> tuple[Array, Rows | None]:

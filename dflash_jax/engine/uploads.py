@@ -38,4 +38,4 @@ def unbundler[State](like: State) -> Callable[[State, Int32[Array, " words"]], S
 
 
 def _is_bundled(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.ndim == 1
+    return isinstance(leaf, np.ndarray) and leaf.ndim == 1 and (leaf.itemsize == 4 or leaf.dtype == bool)
