@@ -152,8 +152,7 @@ class Batch:
         With `ahead`, a "settle" also starts the next "forward", which a join or another stage would waste.
         """
         state, by_slot = self._state, {job.slot: job for job in jobs}
-        if not self.programs.has(stage, Shape.of(state)):
-            self.programs.compile([(stage, state)])
+        self.programs.compile([(stage, state)])
         if self._seating is None:
             self._seating = self._seat(by_slot, len(state.sampler.tokens), state.branches)
         if stage.masked:
