@@ -7,7 +7,7 @@ from pallas_kernels.experts import mix_experts
 from pallas_kernels.indexer import choose_entries
 from pallas_kernels.int8 import Int8
 from pallas_kernels.latent_attention import Window, latent_attention
-from pallas_kernels.linear import linear, linear_parts
+from pallas_kernels.linear import add_linear, linear, linear_parts
 from pallas_kernels.merge import merge_attention
 from pallas_kernels.norm import add_and_norm, rms_norm
 from pallas_kernels.packed import Packed
@@ -29,6 +29,7 @@ __all__ = [
     "Weight",
     "Window",
     "add_and_norm",
+    "add_linear",
     "choose_entries",
     "convolve",
     "draw_tokens",

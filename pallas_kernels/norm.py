@@ -17,7 +17,7 @@ _TURNS, _TURN_SIZE = 8, 4096
 
 
 def rms_norm(x: Float[Array, "*rows size"], gain: Float[Array, " size"], eps: float) -> Float[Array, "*rows size"]:
-    return _norm(x, gain, eps, x.shape[-1])
+    return _norm(x, gain, eps, x.shape[-1]).astype(x.dtype)
 
 
 def add_and_norm(
@@ -28,7 +28,7 @@ def add_and_norm(
     eps: float = 1e-6,
     implementation: Implementation = None,
 ) -> tuple[Float[Array, "*rows size"], Float[Array, "*rows size"]]:
-    """`residual` plus all of `parts`, summed in float32, and the RMS norm of that."""
+    """`residual` plus all of `parts`, summed in float32, and the RMS norm of that in the gain's dtype."""
     if parts.shape[1:] != residual.shape or gain.shape != residual.shape[-1:]:
         raise ValueError(f"parts {parts.shape} and gain {gain.shape} do not fit a residual of shape {residual.shape}")
     if backend.uses_triton(implementation):
@@ -39,12 +39,12 @@ def add_and_norm(
 def _norm(x: Array, gain: Array, eps: float, size: int) -> Array:
     wide = x.astype(jnp.float32)
     scale = lax.rsqrt((wide * wide).sum(axis=-1, keepdims=True) / size + eps)
-    return (wide * scale * gain.astype(jnp.float32)).astype(x.dtype)
+    return wide * scale * gain.astype(jnp.float32)
 
 
 def _combine(residual: Array, parts: list[Array], gain: Array, eps: float, size: int) -> tuple[Array, Array]:
     total = sum((part.astype(jnp.float32) for part in parts), residual.astype(jnp.float32)).astype(residual.dtype)
-    return total, _norm(total, gain, eps, size)
+    return total, _norm(total, gain, eps, size).astype(gain.dtype)
 
 
 def _kernel(residual_ref: Ref, parts_ref: Ref, gain_ref: Ref, *output_refs: Ref, eps: float) -> None:
@@ -90,7 +90,7 @@ def _launch(residual: Array, parts: Array, gain: Array, eps: float) -> tuple[Arr
     flat = residual.reshape(-1, len(gain))
     total, normed = backend.launch(
         functools.partial(_kernel, eps=eps),
-        (jax.ShapeDtypeStruct(flat.shape, flat.dtype),) * 2,
+        [jax.ShapeDtypeStruct(flat.shape, each.dtype) for each in (residual, gain)],
         name="add_and_norm",
         grid=(len(flat),),
         warps=min(max(pl.next_power_of_2(len(gain)) // 256, 1), 16 if len(flat) <= backend.MULTIPROCESSORS else 8),

@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Int8, Packed, add_and_norm, convolve, linear, linear_parts, project_qkv, rotate_qkv
+from pallas_kernels import (
+    Int8,
+    Packed,
+    add_and_norm,
+    add_linear,
+    convolve,
+    linear,
+    linear_parts,
+    project_qkv,
+    rotate_qkv,
+)
 from pallas_kernels.backend import on_gpu
 from tests.doubles import relative_error
 
@@ -42,8 +52,8 @@ def packed_with_outliers(weight):
 
 def check_linear(implementation, dtype, rows, fan_out, fan_in, fused, linear=linear):
     gated = "gate" in fused
-    shapes = (rows, fan_in), (fan_out, fan_in), (fan_in,), (fan_out,), (rows, fan_out // (1 + gated))
-    arrays, (x, weight, gain, bias, residual) = normal(dtype, *shapes)
+    shapes = (rows, fan_in), (fan_out, fan_in), (fan_in,), (fan_out,)
+    arrays, (x, weight, gain, bias) = normal(dtype, *shapes)
     if "int8" in fused:
         arrays[1], weight = rounded(arrays[1])
     if "packed" in fused:
@@ -52,14 +62,14 @@ def check_linear(implementation, dtype, rows, fan_out, fan_in, fused, linear=lin
     if gated:
         gate, up = np.split(expected, 2, axis=1)
         expected = gate * (1 + np.tanh(gate / 2)) / 2 * up
-    options = {name: x for name, x in zip(["gain", "bias", "residual"], arrays[2:], strict=True) if name in fused}
+    options = {name: x for name, x in zip(["gain", "bias"], arrays[2:], strict=True) if name in fused}
     actual = linear(*arrays[:2], gated=gated, implementation=implementation, **options)
     assert actual.dtype == dtype
-    assert relative_error(actual, expected + residual * ("residual" in fused)) < TOLERANCE[dtype]
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("fused", ["", "gain bias", "gain gate", "gain bias gate residual", "int8 gain bias gate"])
+@pytest.mark.parametrize("fused", ["", "gain bias", "gain gate", "gain bias gate", "int8 gain bias gate"])
 @pytest.mark.parametrize("rows", [1, 19])
 def test_linear_on_sizes_that_fill_no_block(implementation, dtype, rows, fused):
     check_linear(implementation, dtype, rows, 70, 100, fused)
@@ -68,15 +78,15 @@ def test_linear_on_sizes_that_fill_no_block(implementation, dtype, rows, fused):
 @pytest.mark.parametrize(
     ("rows", "fan_out", "fan_in", "fused"),
     [
-        (16, 48, 1536, "residual"),
+        (16, 48, 1536, ""),
         (16, 2048, 2100, "gain gate"),
         (16, 4100, 2100, "gain gate"),
         (40, 1100, 2100, "gain gate"),
         (70, 1100, 2100, "int8 gate bias"),
-        (32, 2200, 1000, "int8 gain residual"),
+        (32, 2200, 1000, "int8 gain"),
         (17, 34000, 136, "gain"),
         (64, 34000, 136, "int8"),
-        (3, 70, 100, "packed gain bias residual"),
+        (3, 70, 100, "packed gain bias"),
         (19, 256, 1024, "packed gain gate"),
         (70, 128, 600, "packed gate"),
     ],
@@ -149,6 +159,19 @@ def test_parts_add_up_to_the_residual_and_its_norm(implementation, dtype, rows, 
     assert relative_error(normed, normalised(expected, wide[4])) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_a_float32_residual_keeps_what_bfloat16_would_round_away(implementation, dtype):
+    (x, weight, bias, gain), wide = normal(dtype, (1, 19, 100), (70, 100), (70,), (70,))
+    residual, change = jnp.full((1, 19, 70), 2.0**12), wide[0] @ wide[1].T + wide[2]
+    total, narrow = add_linear(residual, x, weight, bias=bias, implementation=implementation)
+    assert relative_error(total - residual, change) < 1e-4
+    np.testing.assert_array_equal(narrow, total.astype(dtype), strict=True)
+    total, normed = add_and_norm(residual, jnp.float32(change)[None], gain, implementation=implementation)
+    assert relative_error(total - residual, change) < 1e-4
+    assert normed.dtype == dtype
+    assert relative_error(normed, normalised(2**12 + change, wide[3])) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize(
     ("dtype", "rows", "fan_in", "dim", "norms", "int8"),
     [
@@ -215,6 +238,11 @@ DIFFERENTIABLE = {
     ),
     "parts": (lambda *arrays, **how: linear_parts(*arrays, **how).sum(axis=0), [(19, 100), (70, 100)]),
     "norm": (add_and_norm, [(3, 101, 100), (2, 3, 101, 100), (100,)]),
+    "sum": (lambda x, *rest, **how: add_linear(jnp.float32(x), *rest, **how), [(19, 70), (19, 100), (70, 100)]),
+    "norm of a float32 sum": (
+        lambda x, *rest, **how: add_and_norm(jnp.float32(x), *rest, **how),
+        [(5, 100), (1, 5, 100), (100,)],
+    ),
     "norm with no epsilon": (functools.partial(add_and_norm, eps=0), [(5, 100), (1, 5, 100), (100,)]),
     "wide norm": (add_and_norm, [(16, 4100), (1, 16, 4100), (4100,)]),
     "rotation": (lambda qkv, **how: rotate_qkv(qkv, *turns(21, 16), **how), [(21, 2, 3, 16)]),

@@ -49,6 +49,20 @@ def test_bfloat16_logits_are_close(tmp_path, golden, implementation):
     assert relative_error(chunked_logits(target), golden["target/qwen3"]) < 0.04
 
 
+def test_a_bfloat16_model_adds_up_changes_too_small_for_bfloat16(tmp_path, implementation):
+    config = tiny.LLAMA | {"num_hidden_layers": 3, "mlp_bias": True}
+    tensors = {name: np.zeros(shape, "f") for name, shape in tiny.shapes(config).items()}
+    tensors["model.embed_tokens.weight"] += 256  # The next bfloat16 is 258.
+    for layer in range(3):
+        tensors[f"model.layers.{layer}.mlp.down_proj.bias"] += 0.75
+    target = load_target(tiny.write(tmp_path, config, tensors), dtype="bfloat16", implementation=implementation)
+    one = jnp.ones(1, int)
+    pending = jax.jit(type(target).forward)(
+        target, target.empty_cache(1, 8), PageTable.consecutive([1]), one[None], one
+    )
+    np.testing.assert_array_equal(pending.hidden, jnp.full((1, 1, 48), 258, jnp.bfloat16), strict=True)
+
+
 def test_taps_are_layer_outputs_before_any_norm(tmp_path):
     config = tiny.LLAMA | {"num_hidden_layers": 3, "mlp_bias": True}
     tensors = {name: np.zeros(shape, "f") for name, shape in tiny.shapes(config).items()}

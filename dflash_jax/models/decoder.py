@@ -16,7 +16,17 @@ from jaxtyping import Float, Float32, Int32
 from dflash_jax.attention import KVCache
 from dflash_jax.models.rope import Rope
 from dflash_jax.sharding import AXIS, across, device_count
-from pallas_kernels import Implementation, Weight, add_and_norm, convolve, linear, linear_parts, project_qkv, rms_norm
+from pallas_kernels import (
+    Implementation,
+    Weight,
+    add_and_norm,
+    add_linear,
+    convolve,
+    linear,
+    linear_parts,
+    project_qkv,
+    rms_norm,
+)
 from pallas_kernels.tiles import launch_bound
 
 # (layer, queries, keys, values) -> output. The caller decides what the rows see: pages, a mask, a window.
@@ -24,6 +34,9 @@ type Attend = Callable[[int, Array, Array, Array], Array]
 type Convert = Callable[[list[Weight]], Iterable[Weight]]
 # A convolution's base, and what each row adds to it.
 type Mix = tuple[Array, Array]
+
+# Rounding the residual stream is bfloat16's largest error, so it is float32 while its bytes take no time.
+_MOST_FLOAT32_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,12 +125,13 @@ class Decoder(struct.PyTreeNode):
         outputs, new_rows, (cos, sin) = [], [], self.config.rope(positions)
         gains = [layer.attention_gain for layer in self.layers] + [self.final_gain]
         inputs, gain = hidden, gains[0]
+        hidden = hidden.astype(jnp.float32) if positions.size <= _MOST_FLOAT32_ROWS else hidden
         for index, layer in enumerate(self.layers):
             alone = self.replace(layers=(layer,))  # Its halves are jitted, so that all layers share one trace.
             (queries, keys, values), mix = alone._before_attention(inputs, gain, cos, sin)
             attended = attend(index, queries, keys, values)
             hidden, inputs, gain = alone._after_attention(hidden, attended, mix, gains[index + 1])
-            outputs.append(hidden)
+            outputs.append(hidden.astype(inputs.dtype))
             new_rows.append((keys, values))
         return outputs, new_rows
 
@@ -133,8 +147,7 @@ class Decoder(struct.PyTreeNode):
             whole = self._sum_across(inputs, by) if config.mesh else self.project(inputs, by)
             parts = (convolve(whole, *mix, side=1, implementation=config.implementation) if mix else whole)[None]
         elif launch_bound(math.prod(hidden.shape[:-1]), self.layers[0].gate_up.weight):
-            total = self.project(inputs, by, residual=hidden)
-            return total, total, gain
+            return *add_linear(hidden, inputs, by.weight, bias=by.bias, implementation=config.implementation), gain
         else:
             parts = linear_parts(inputs, by.weight, bias=by.bias, implementation=config.implementation)
         return *add_and_norm(hidden, parts, gain, eps=config.eps, implementation=config.implementation), None
