@@ -75,7 +75,9 @@ def test_a_bad_start_is_soon_forgiven(name, bad_rounds):
 
 def test_a_drafter_as_costly_as_its_target_is_still_tried():
     small = MODELS["135M"].target._replace(layers=8)
-    chosen, _ = simulate(costs.Costs(costs.GPU, "bfloat16", small, small, 290), 1, lambda done: 0.95 * (done > 50), 600)
+    model = costs.Costs(costs.GPU, "bfloat16", small, small._replace(layers=4), 290)
+    assert model.round_seconds(1, node_counts(model, 1, 128)[1], 300) > 1.9 * model.round_seconds(1, 1, 300)
+    chosen, _ = simulate(model, 1, lambda done: 0.95 * (done > 50), 600)
     assert 1 not in chosen[500:]
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Int32
 
 from dflash_jax import checks, sampling
+from dflash_jax.attention import PageTable
 from dflash_jax.decoding.state import DecodeState
 from dflash_jax.drafters import Committed, Drafter, History
 from dflash_jax.models import Pending, Target, is_stateful
@@ -155,13 +156,13 @@ def summarised_steps[Summary](
     def with_cache(state: DecodeState, cache: Any) -> DecodeState:
         return state.replace(caches=state.caches.replace(drafter=cache))
 
-    def plain(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Summary, Committed]]:
+    def plain(state: DecodeState, _: None) -> tuple[DecodeState, tuple[Summary, Array]]:
         state, summary = one(_Recorder(drafter.taps), state)
         return with_cache(state, None), (summary, state.caches.drafter)
 
-    after, (summaries, each) = lax.scan(plain, with_cache(state, None), length=count)
-    taps, next_tokens = (rows[:, :, 0].swapaxes(0, 1) for rows in (each.taps, each.next_tokens))
-    committed = Committed(taps, next_tokens, each.counts.sum(axis=0), state.positive_table)
+    after, (summaries, taps) = lax.scan(plain, with_cache(state, None), length=count)
+    table = state.positive_table
+    committed = _committed(after, table, taps[:, :, 0].swapaxes(0, 1), after.positive_table.lengths - table.lengths)
     return with_cache(after, drafter.observe(state.caches.drafter, committed)), summaries
 
 
@@ -179,7 +180,7 @@ def run(
 
 
 class _Recorder(Drafter):
-    """Its cache is what it last observed."""
+    """Its cache is the taps that it last observed."""
 
     layers: tuple[int, ...] = struct.field(pytree_node=False)
 
@@ -187,8 +188,8 @@ class _Recorder(Drafter):
     def taps(self) -> tuple[int, ...]:
         return self.layers
 
-    def observe(self, cache: None, committed: Committed) -> Committed:
-        return committed
+    def observe(self, cache: None, committed: Committed) -> Array:
+        return committed.taps
 
 
 def _both(state: DecodeState, rows: Array) -> Array:
@@ -204,6 +205,11 @@ def _logits(target: Target, state: DecodeState, hidden: Array) -> Array:
     return logits if state.shortlist is None else state.shortlist.spread(logits)
 
 
+def _committed(state: DecodeState, table: PageTable, taps: Array, counts: Array) -> Committed:
+    """The rows that follow `table`, whose next tokens `state` has emitted."""
+    return Committed(taps, pick(state.sampler.tokens, table.next_positions(taps.shape[1]) + 1), counts, table)
+
+
 def _commit(
     target: Target,
     drafter: Drafter,
@@ -214,11 +220,11 @@ def _commit(
     verdict: Verdict,
 ) -> tuple[DecodeState, Verdict]:
     """Appends `counts` pending rows to both caches. The drafter and the taps see only the positive branch."""
-    tokens, table = state.sampler.tokens, state.positive_table
+    batch = len(state.sampler.tokens)
 
     def committed(taps: Array) -> Committed:
-        taps = (taps if path is None else pick(taps, path[..., None]))[: len(tokens)]
-        return Committed(taps, pick(tokens, table.next_positions(taps.shape[1]) + 1), counts[: len(tokens)], table)
+        taps = taps if path is None else pick(taps, path[..., None])
+        return _committed(state, state.positive_table, taps[:batch], counts[:batch])
 
     observed = pending.taps
     if state.taps:

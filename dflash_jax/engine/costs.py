@@ -42,6 +42,8 @@ CPU = Device(27e9, 27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6
 
 # A block drafter runs no more rows than this, however large its tree.
 _DRAFTER_ROWS = 16
+# In layers' launches: a drafter's context and head, and each node that its tree is grown by.
+_AROUND_DRAFTER, _GROWING_NODE = 3, 0.05
 # Attention reads the KV once for about this many nodes, and again, mostly from cache, for each as many more.
 _NODES_PER_SWEEP = 16
 # With more rows a layer takes more launches.
@@ -94,8 +96,9 @@ class Costs:
     def round_seconds(self, sequences: int, nodes: int, context: int) -> float:
         """`context` is the sum of the sequences' lengths."""
         passes, rows = (nodes - 1, 1) if self.stepwise else (nodes > 1, min(nodes, _DRAFTER_ROWS))
-        drafting = passes * self._pass_seconds(self.drafter, sequences, rows, context)
-        return self._pass_seconds(self.target, sequences, nodes, context) + drafting
+        launches = _AROUND_DRAFTER + _GROWING_NODE * (1 if self.stepwise else nodes) if self.drafter.layers else 0
+        drafting = self._pass_seconds(self.drafter, sequences, rows, context) + launches * self.device.layer_seconds
+        return self._pass_seconds(self.target, sequences, nodes, context) + passes * drafting
 
     def burst(self, sequences: int, nodes: int) -> int:
         """Rounds in one dispatch: enough that the device does not wait for the host."""
