@@ -10,7 +10,7 @@ import transformers
 
 import dflash_jax as dj
 from dflash_jax import decoding
-from dflash_jax.engine import intake
+from dflash_jax.engine import intake, limits
 from tests.doubles import COUNTER, Follower, Table, greedy
 
 SEEDED = dj.SamplingParams(seed=1, max_new_tokens=60, ignore_eos=True)
@@ -203,6 +203,17 @@ def test_a_batch_is_no_wider_than_the_pool_admits():
     engine = dj.Engine(Table.following([1, 0]), kv_tokens=16, page_size=8)
     engine.warmup(batch=1)
     assert [out.compile_seconds for out in engine.generate([[0] * 9] * 5, greedy(2))] == [0] * 5
+
+
+def test_the_default_pool_ignores_small_changes_in_free_memory(target, monkeypatch):
+    def pages(free):
+        monkeypatch.setattr(limits, "_free_bytes", lambda target: free)
+        return limits.Limits.choose(target, dj.Drafter(), max_batch=4096).pages
+
+    page_bytes = sum(pool.nbytes for pool in jax.tree.leaves(target.empty_cache(1, 128)))
+    chosen = {most: pages(page_bytes * most * 5 // 2) for most in range(1024, 2048, 16)}
+    assert all(most * 7 / 8 < count <= most for most, count in chosen.items())
+    assert len(set(chosen.values())) <= 8
 
 
 def test_a_state_refuses_pools_or_a_context_that_cannot_hold_it(target, dflash):
