@@ -18,10 +18,11 @@ FORMAT, VERSION, SUFFIX = "dflash-jax-capture", "1", ".safetensors"
 
 
 def write_shard(path: Path, header: Header, records: Sequence[Record]) -> None:
+    states = [record.bits for record in records]
     tensors = {
         "tokens": np.concatenate([record.tokens[:-1] for record in records], dtype=np.int32),
         "positions": np.concatenate([record.positions for record in records]),
-        "states": np.concatenate([record.bits for record in records]),
+        "states": np.concatenate(states) if states[1:] else np.ascontiguousarray(states[0]),
         "scales": np.concatenate([record.scales for record in records]),
         "lengths": np.array([len(record.bits) for record in records], np.int32),
         "prompt_lengths": np.array([record.prompt_length for record in records], np.int32),
