@@ -103,8 +103,8 @@ class Limits:
         free = _free_bytes(target)
         if free is not None and (free := free - slot_bytes) < 0:
             raise ValueError(f"the states of max_batch={batch} requests take {slot_bytes / 2**30:.1f} GiB; lower it")
-        spare = _CPU_POOL_BYTES if free is None else int(free * _SHARE_OF_FREE_MEMORY)
-        pages = min(_coarse(spare // page_bytes), max(batch, 2) * context_pages)
+        spare = _CPU_POOL_BYTES // page_bytes if free is None else _share_of(free // page_bytes)
+        pages = min(spare, max(batch, 2) * context_pages)
         pages = pool("kv_tokens", kv_tokens, max(pages, 1 if offload else least), free)
         memory, host_pages = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0
         if offload:
@@ -184,8 +184,9 @@ def _given(name: str, value: int | None, default: int) -> int:
     return default if value is None else checks.integer(name, value, 1)
 
 
-def _coarse(pages: int) -> int:
+def _share_of(free_pages: int) -> int:
     """Rounded down to four bits. Programs are cached for one size of pool, and free memory varies from run to run."""
+    pages = int(free_pages * _SHARE_OF_FREE_MEMORY)
     dropped = max(pages.bit_length() - 4, 0)
     return pages >> dropped << dropped
 
