@@ -29,6 +29,8 @@ class Device(NamedTuple):
     dispatch_seconds: float
     array_seconds: float
     sequence_seconds: float  # And for each sequence's results.
+    draft_seconds: float = 0.0  # The launches around a drafter's layers, for its context and its head.
+    node_seconds: float = 0.0  # For each node that its tree grows by.
 
     def times(self, count: int) -> "Device":
         """Devices that divide each layer among them."""
@@ -37,13 +39,13 @@ class Device(NamedTuple):
 
 
 # Fitted to an H100 and to two EPYC cores. The choices depend on the ratios, which like devices share.
-GPU = Device(3.0e12, 46e9, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 4.5e-6, 15e-6)
+GPU = Device(
+    3.0e12, 46e9, 1.0, {"bfloat16": 800e12, "float32": 30e12}, 19e-6, 30e-9, 1.2e-3, 4.5e-6, 15e-6, 57e-6, 0.95e-6
+)
 CPU = Device(27e9, 27e9, 1.3, {"bfloat16": 135e9, "float32": 135e9}, 60e-6, 1e-6, 0, 0, 0)
 
 # A block drafter runs no more rows than this, however large its tree.
 _DRAFTER_ROWS = 16
-# In layers' launches: a drafter's context and head, and each node that its tree is grown by.
-_AROUND_DRAFTER, _GROWING_NODE = 3, 0.05
 # Attention reads the KV once for about this many nodes, and again, mostly from cache, for each as many more.
 _NODES_PER_SWEEP = 16
 # With more rows a layer takes more launches.
@@ -96,8 +98,9 @@ class Costs:
     def round_seconds(self, sequences: int, nodes: int, context: int) -> float:
         """`context` is the sum of the sequences' lengths."""
         passes, rows = (nodes - 1, 1) if self.stepwise else (nodes > 1, min(nodes, _DRAFTER_ROWS))
-        launches = _AROUND_DRAFTER + _GROWING_NODE * (1 if self.stepwise else nodes) if self.drafter.layers else 0
-        drafting = self._pass_seconds(self.drafter, sequences, rows, context) + launches * self.device.layer_seconds
+        drafting = self._pass_seconds(self.drafter, sequences, rows, context)
+        if self.drafter.layers:
+            drafting += self.device.draft_seconds + self.device.node_seconds * (1 if self.stepwise else nodes)
         return self._pass_seconds(self.target, sequences, nodes, context) + passes * drafting
 
     def burst(self, sequences: int, nodes: int) -> int:
