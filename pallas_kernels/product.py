@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import backend, checks
+from pallas_kernels.int8 import Int8
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.packed import Packed
 from pallas_kernels.tiles import Tiles, launch_bound
@@ -47,8 +48,10 @@ class Product(NamedTuple):
 
     def whole(self, eps: float, dtype: DTypeLike) -> Array:
         """By XLA, in float32 but perhaps rounded to `dtype` on the way."""
-        inputs = self.normed(eps).inputs
-        weight, scales = form_of(self.weight).matrix(inputs.dtype)
+        inputs, weight = self.normed(eps).inputs, self.weight
+        if isinstance(weight, Int8 | Packed):  # Or XLA makes every layer's plain copy at the start, and holds them all.
+            inputs, weight = lax.optimization_barrier((inputs, weight))
+        weight, scales = form_of(weight).matrix(inputs.dtype)
         multiply = functools.partial(
             jnp.einsum, precision=backend.precision(inputs.dtype), preferred_element_type=dtype
         )

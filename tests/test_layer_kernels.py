@@ -282,3 +282,18 @@ def test_a_kernel_has_the_gradient_of_its_reference(name, dtype):
     for actual, expected in zip(gradients(arrays, "triton"), exact, strict=True):
         assert actual.dtype == dtype
         assert relative_error(actual, np.asarray(expected, float)) < 2 * TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("form", [Int8.of, Packed.of], ids=["int8", "packed"])
+def test_a_chain_of_products_holds_few_plain_copies_at_once(form):
+    def chain(x, weights):
+        return functools.reduce(functools.partial(linear, implementation="xla"), weights, x)
+
+    def scratch(count):
+        return jax.jit(chain).lower(x, [small] * count).compile().memory_analysis().temp_size_in_bytes
+
+    (x, weight), (_, values) = normal("bfloat16", (40, 1024), (1024, 1024))
+    small = form(weight)
+    assert scratch(8) < 1.5 * scratch(2)
+    gradient = jax.grad(lambda x: chain(x, [small]).sum())(x)
+    assert relative_error(gradient[0], values.sum(axis=0)) < 2 * TOLERANCE["bfloat16"]
