@@ -159,6 +159,21 @@ def test_parts_add_up_to_the_residual_and_its_norm(implementation, dtype, rows, 
     assert relative_error(normed, normalised(expected, wide[4])) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(
+    ("rows", "fan_out", "fan_in", "form"),
+    [(16, 48, 1536, None), (32, 2200, 1000, rounded), (3, 70, 100, packed_with_outliers)],
+)
+def test_add_linear_with_each_form_of_weight(rows, fan_out, fan_in, form):
+    (residual, x, weight, bias), wide = normal(
+        "bfloat16", (rows, fan_out), (rows, fan_in), (fan_out, fan_in), (fan_out,)
+    )
+    if form:
+        weight, wide[2] = form(weight)
+    for total in add_linear(residual * 8, x, weight, bias=bias, implementation="triton"):
+        assert total.dtype == "bfloat16"
+        assert relative_error(total, 8 * wide[0] + wide[1] @ wide[2].T + wide[3]) < TOLERANCE["bfloat16"]
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_a_float32_residual_keeps_what_bfloat16_would_round_away(implementation, dtype):
     (x, weight, bias, gain), wide = normal(dtype, (1, 19, 100), (70, 100), (70,), (70,))
