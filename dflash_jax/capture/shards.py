@@ -22,7 +22,8 @@ def write_shard(path: Path, header: Header, records: Sequence[Record]) -> None:
     tensors = {
         "tokens": np.concatenate([record.tokens[:-1] for record in records], dtype=np.int32),
         "positions": np.concatenate([record.positions for record in records]),
-        "states": np.concatenate(states) if states[1:] else np.ascontiguousarray(states[0]),
+        # A call of one prompt would wait for the copy.
+        "states": np.concatenate(states) if len(states) > 1 else np.ascontiguousarray(states[0]),
         "scales": np.concatenate([record.scales for record in records]),
         "lengths": np.array([len(record.bits) for record in records], np.int32),
         "prompt_lengths": np.array([record.prompt_length for record in records], np.int32),
